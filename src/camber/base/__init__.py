@@ -1,0 +1,1 @@
+"""Errors, progress, storage and the descriptions of quantities. No framework is imported."""

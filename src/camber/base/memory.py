@@ -1,0 +1,52 @@
+"""How much memory there is, and the refusal of what cannot fit."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from camber.base.errors import CamberError
+
+_ALWAYS_FITS = 2**24  # asking the system costs more than allocating this much
+
+
+def free_bytes(device: Any = None) -> int:
+    """Free memory on a PyTorch or JAX device, or on the host."""
+    kind = getattr(device, "type", None)
+    if kind in ("cuda", "xpu"):
+        backend = getattr(sys.modules["torch"], kind)
+        cached = backend.memory_reserved(device) - backend.memory_allocated(device)
+        return backend.mem_get_info(device)[0] + cached
+    stats = device.memory_stats() if hasattr(device, "memory_stats") else None
+    if stats and "bytes_limit" in stats:
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    return min(psutil.virtual_memory().available, _container_headroom())
+
+
+def _container_headroom() -> int:
+    limit = Path("/sys/fs/cgroup/memory.max")
+    text = limit.read_text().strip() if limit.exists() else ""
+    return max(int(text) - psutil.Process().memory_info().rss, 0) if text.isdigit() else sys.maxsize
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB", "TB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} PB"
+
+
+def require_fit(
+    what: str, size: int, alternative: str, *, device: Any = None, budget: int | None = None
+) -> None:
+    """Refuse `what`, which needs `size` bytes, if it exceeds the budget or else the free memory."""
+    if budget is None and size <= _ALWAYS_FITS:
+        return
+    limit = free_bytes(device) if budget is None else budget
+    if size > limit:
+        raise CamberError(
+            f"{what} needs {format_bytes(size)} of memory, and {format_bytes(limit)} may be used. "
+            f"{alternative}"
+        )

@@ -1,0 +1,1 @@
+"""Matrix-free curvature operators, and Hessians of a loss that is already computed."""

@@ -1,0 +1,1 @@
+"""Model, loss and data: batches, weights, loss Hessians, isolation, the sum over ranks."""

@@ -1,0 +1,1 @@
+"""Per-sample statistics, diagonals and Kronecker factors from shared backward passes."""
