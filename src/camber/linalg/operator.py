@@ -1,0 +1,253 @@
+"""A matrix that is known by its products."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from array_api_compat import is_array_api_obj, is_jax_namespace
+
+from camber.base.errors import CamberError, InvalidArgument, require_count
+from camber.base.memory import require_fit
+from camber.base.progress import progress_bar
+from camber.linalg.arrays import as_scalar, convert, finite_scalar, itemsize, to_numpy
+from camber.linalg.layout import Array, Layout
+
+_CHUNK_BYTES = 2**26
+_CHUNK_COLUMNS = 256
+
+
+def _algebra() -> Any:
+    from camber.linalg import algebra  # late, as its classes derive from `Operator`
+
+    return algebra
+
+
+class Operator:
+    """A matrix that is known by its products.
+
+    `A @ v` takes a (P,) vector, a (P, k) matrix or a dict from parameter name to tensor, and
+    answers in the same form. `A + B`, `A - B`, `c * A`, `A / c`, `A @ B` and `A.T` are operators
+    again, and compute nothing until they are applied.
+
+    Attributes:
+        shape: The numbers of rows and columns.
+        dtype: The type of its products.
+        device: Where its products are.
+        symmetric: Whether it is known to equal its transpose.
+    """
+
+    __array_ufunc__ = None  # so that NumPy leaves `scalar * A` to this class
+
+    _progress: bool | None = None
+    _memory: int | None = None
+
+    def __init__(
+        self,
+        shape: tuple[int, int],
+        dtype: Any,
+        device: Any,
+        xp: Any,
+        *,
+        symmetric: bool,
+        rows: Layout | None = None,
+        columns: Layout | None = None,
+    ) -> None:
+        self.shape = (int(shape[0]), int(shape[1]))
+        self.dtype = dtype
+        self.device = device
+        self.xp = xp
+        self.symmetric = symmetric
+        self.row_layout = (rows or columns) if symmetric else rows
+        self.column_layout = (columns or rows) if symmetric else columns
+
+    def _matmat(self, V: Array) -> Array:
+        """The product with a (columns, k) array of this operator's dtype and device."""
+        raise NotImplementedError
+
+    def _rmatmat(self, U: Array) -> Array:
+        """The transpose's product with a (rows, k) array. Needed where there is no symmetry."""
+        if self.symmetric:
+            return self._matmat(U)
+        raise CamberError(f"{self!r} has no transpose. Build it with `rmatvec`.")
+
+    def _block(self, rows: Layout, columns: Layout) -> "Operator":
+        """The part for two selections from this operator's layouts."""
+        return _algebra().Restricted.to_names(self, rows, columns)
+
+    def _minibatches(self) -> Iterator["Operator"]:
+        """One epoch of operators for one batch each, on the scale of the whole."""
+        raise CamberError(
+            f"{self!r} is not a sum over batches, so it has no mini-batch mode. "
+            "Use minibatch=False."
+        )
+
+    def __matmul__(self, other: Any) -> Any:
+        if isinstance(other, Operator):
+            return _algebra().Product(self, other)
+        if isinstance(other, Mapping):
+            result = self @ self._flatten(other)
+            return self.row_layout.unflatten(result) if self.row_layout else result
+        V = self._columns(other)
+        if V.shape[1] == 0:
+            return self.xp.zeros((self.shape[0], 0), dtype=self.dtype, device=self.device)
+        result = self._matmat(V)
+        return result[:, 0] if other.ndim == 1 else result
+
+    def __rmatmul__(self, other: Any) -> Any:
+        if not is_array_api_obj(other):
+            return NotImplemented
+        return (self.T @ other.T).T if other.ndim == 2 else self.T @ other
+
+    def _flatten(self, tensors: Mapping[str, Array]) -> Array:
+        if self.column_layout is None:
+            raise InvalidArgument(
+                f"The columns of {self!r} have no names. Pass a flat vector in place of the dict."
+            )
+        return self.column_layout.flatten(tensors)
+
+    def _columns(self, vectors: Any, dtype: Any = None) -> Array:
+        """A (P,) or (P, k) argument, checked, as a (P, k) array of this operator's kind."""
+        size = self.shape[1]
+        if not is_array_api_obj(vectors):
+            raise InvalidArgument(
+                f"An operator takes an array of shape ({size},) or ({size}, k), or a dict from "
+                f"name to tensor, not a {type(vectors).__name__}."
+            )
+        if vectors.ndim not in (1, 2) or vectors.shape[0] != size:
+            raise InvalidArgument(
+                f"{self!r} takes shape ({size},) or ({size}, k), not {tuple(vectors.shape)}."
+            )
+        V = convert(vectors, self.xp, self.dtype if dtype is None else dtype, self.device)
+        return V[:, None] if V.ndim == 1 else V
+
+    def __add__(self, other: Any) -> "Operator":
+        if not isinstance(other, Operator):
+            raise InvalidArgument(
+                f"An operator is added to another operator, not to a {type(other).__name__}. "
+                "For A + c·I, use A.damped(c)."
+            )
+        return _algebra().Sum(self, other)
+
+    def __radd__(self, other: Any) -> "Operator":
+        return self if as_scalar(other) == 0 else self + other  # `sum` starts from 0
+
+    def __sub__(self, other: Any) -> "Operator":
+        return self + -other
+
+    def __neg__(self) -> "Operator":
+        return self * -1
+
+    def __mul__(self, factor: Any) -> "Operator":
+        return _algebra().Shifted(self, finite_scalar("The factor of an operator", factor), 0.0)
+
+    def __rmul__(self, factor: Any) -> "Operator":
+        return self * factor
+
+    def __truediv__(self, divisor: Any) -> "Operator":
+        divisor = finite_scalar("The divisor of an operator", divisor)
+        if divisor == 0:
+            raise InvalidArgument("An operator cannot be divided by zero.")
+        return self * (1 / divisor)
+
+    @property
+    def T(self) -> "Operator":
+        """The transpose."""
+        return self if self.symmetric else _algebra().Transposed(self)
+
+    def damped(self, damping: float) -> "Operator":
+        """A + damping · I."""
+        if self.shape[0] != self.shape[1]:
+            raise InvalidArgument(f"Only a square operator can be damped, not {self!r}.")
+        return _algebra().Shifted(self, 1.0, finite_scalar("damping", damping))
+
+    def block(self, rows: Any, columns: Any = None) -> "Operator":
+        """The part for some parameters. Off the diagonal of a Hessian it is the mixed derivative.
+
+        Args:
+            rows: Names, glob patterns, modules or tensors. They keep the operator's order.
+                Where only the columns are parameters, as in a Jacobian, this chooses columns.
+            columns: The same for the columns. Default: those of `rows`.
+        """
+        row_layout, column_layout = self.row_layout, self.column_layout
+        if row_layout and column_layout:
+            chosen = row_layout.select(rows)
+            return self._block(chosen, column_layout.select(rows if columns is None else columns))
+        if columns is None and (row_layout or column_layout):
+            return _algebra().Restricted.to_names(
+                self,
+                row_layout.select(rows) if row_layout else None,
+                column_layout.select(rows) if column_layout else None,
+            )
+        raise InvalidArgument(
+            f"The rows or columns of {self!r} have no names, so they cannot be chosen by name."
+        )
+
+    def block_diagonal(self, split: int = 1) -> "Operator":
+        """One block per parameter and zeros elsewhere, with the blocks by name in `.blocks`.
+
+        Args:
+            split: Cut each parameter by its output rows into at most this many blocks.
+        """
+        require_count("split", split)
+        if self.column_layout is None or self.row_layout != self.column_layout:
+            raise InvalidArgument(
+                f"A block diagonal needs the same parameters as rows and columns; {self!r} has not."
+            )
+        from camber.linalg.block_diagonal import cut
+
+        return cut(self, self.column_layout, split)
+
+    def to_dense(self) -> Array:
+        """The matrix itself. It is refused at once if it cannot fit."""
+        xp, (rows, columns), entry = self.xp, self.shape, itemsize(self.dtype)
+        immutable = is_jax_namespace(xp)
+        require_fit(
+            f"A dense {rows:,} × {columns:,} matrix",
+            rows * columns * entry * (2 if immutable else 1),
+            "Use products (A @ v), an algorithm such as eigh, or a part of it (A.block).",
+            device=self.device,
+            budget=self._memory,
+        )
+        if rows < columns:
+            return self.T.to_dense().T
+        width = max(1, min(_CHUNK_COLUMNS, _CHUNK_BYTES // max(rows * entry, 1)))
+        with progress_bar(self._progress, "to_dense", columns, "column") as bar:
+            chunks = self._column_chunks(width, bar)
+            if immutable:
+                return xp.concat([chunk for _, chunk in chunks], axis=1)
+            dense = xp.empty(self.shape, dtype=self.dtype, device=self.device)
+            for start, chunk in chunks:
+                dense[:, start : start + width] = chunk
+        return dense
+
+    def _column_chunks(self, width: int, bar: Any) -> Iterator[tuple[int, Array]]:
+        """The columns of the matrix, `width` at a time, each chunk with its first index."""
+        xp = self.xp
+        positions = xp.arange(self.shape[1], device=self.device)
+        for start in range(0, self.shape[1], width):
+            units = xp.astype(positions[start : start + width, None] == positions, self.dtype)
+            yield start, self._matmat(units.T)
+            bar.update(units.shape[0])
+
+    def to_scipy(self) -> Any:
+        """A `scipy.sparse.linalg.LinearOperator` that takes and returns NumPy arrays."""
+        from scipy.sparse.linalg import LinearOperator
+
+        def forward(V: np.ndarray) -> np.ndarray:
+            return np.require(to_numpy(self @ np.asarray(V)), requirements="W")
+
+        def backward(U: np.ndarray) -> np.ndarray:
+            return np.require(to_numpy(self.T @ np.asarray(U)), requirements="W")
+
+        dtype = np.float64 if itemsize(self.dtype) == 8 else np.float32
+        return LinearOperator(
+            self.shape, forward, rmatvec=backward, matmat=forward, rmatmat=backward, dtype=dtype
+        )
+
+    def _describe(self) -> str:
+        """What this operator is, as a formula."""
+        return type(self).__name__
+
+    def __repr__(self) -> str:
+        dtype = getattr(self.dtype, "__name__", str(self.dtype)).removeprefix("torch.")
+        return f"<{self._describe()}: {self.shape[0]:,} × {self.shape[1]:,}, {dtype}>"
