@@ -1,0 +1,131 @@
+"""One side of a Kronecker product, for G groups at once."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+from array_api_compat import array_namespace, device
+
+from camber.base.errors import CamberError, InvalidArgument
+from camber.linalg.layout import Array
+
+
+def multiply(side: Array | None, matrices: Array, axis: int) -> Array:
+    """Apply (G, n, n) matrices or (G, n) diagonals to an axis (-2 or -1) of (…, G, O, I)."""
+    if side is None:
+        return matrices
+    if side.ndim == 2:
+        return matrices * (side[:, :, None] if axis == -2 else side[:, None, :])
+    if side.shape[0] == 1:
+        side = side[0, ...]  # one large product instead of a batch of them
+    return side @ matrices if axis == -2 else matrices @ side.mT
+
+
+class Factor:
+    """Symmetric matrices (G, n, n) or their diagonals (G, n), decomposed at most once.
+
+    Args:
+        array: The entries.
+        multiple_of: A factor and a number whose product this is, to share its decomposition.
+    """
+
+    def __init__(self, array: Array, multiple_of: "tuple[Factor, float] | None" = None) -> None:
+        if array.ndim != 2 and (array.ndim != 3 or array.shape[1] != array.shape[2]):
+            raise InvalidArgument(
+                f"A Kronecker factor has shape (G, n, n) or (G, n), not {tuple(array.shape)}."
+            )
+        self.array = array
+        self.xp: Any = array_namespace(array)
+        self.groups, self.width = array.shape[:2]
+        self.is_diagonal = array.ndim == 2
+        self._multiple_of = multiple_of
+
+    @property
+    def noise(self) -> float:
+        """The error of a computed eigenvalue, relative to the largest."""
+        if self.is_diagonal:
+            return 0.0
+        return 4 * math.sqrt(self.width) * float(self.xp.finfo(self.array.dtype).eps)
+
+    @property
+    def diagonal(self) -> Array:
+        """(G, n)."""
+        return self.array if self.is_diagonal else self.xp.linalg.diagonal(self.array)
+
+    @cached_property
+    def eigen(self) -> tuple[Array, Array | None]:
+        """Eigenvalues (G, n) and eigenvectors (G, n, n), which are `None` for a diagonal."""
+        xp = self.xp
+        if self._multiple_of is not None:
+            original, scale = self._multiple_of
+            values, vectors = original.eigen
+            return scale * values, vectors
+        if not xp.all(xp.isfinite(self.array)):
+            raise CamberError(
+                "A Kronecker factor holds NaN or infinity. Check the parameters and the data "
+                "from which it was computed."
+            )
+        if self.is_diagonal:
+            return self.array, None
+        values, vectors = self._decompose()
+        # Rounding pushes the zeros of a rank-deficient factor below 0. Real negative values stay.
+        floor = -self.noise * xp.max(xp.abs(values), axis=-1, keepdims=True)
+        return xp.where((values < 0) & (values >= floor), xp.zeros_like(values), values), vectors
+
+    def _decompose(self) -> tuple[Array, Array]:
+        xp = self.xp
+        size = xp.max(xp.abs(self.array), axis=(-2, -1), keepdims=True)
+        size = xp.where(size > 0, size, xp.ones_like(size))
+        unit = self.array / size
+        try:
+            values, vectors = xp.linalg.eigh(unit)
+            converged = bool(xp.all(xp.isfinite(values)) and xp.all(xp.isfinite(vectors)))
+        except (RuntimeError, ValueError):  # the LinAlgError of PyTorch, and of NumPy
+            converged = False
+        if not converged:
+            # LAPACK can stall on many tiny eigenvalues. A shift, in double precision, cures it.
+            wide = xp.astype(unit, xp.result_type(unit.dtype, xp.float64))
+            values, vectors = xp.linalg.eigh(wide + self._identity())
+            values, vectors = xp.astype(values - 1, unit.dtype), xp.astype(vectors, unit.dtype)
+        return values * size[..., 0], vectors
+
+    def _identity(self) -> Array:
+        return self.xp.eye(self.width, dtype=self.array.dtype, device=device(self.array))
+
+    def is_singular(self, shift: Any = 0.0) -> bool:
+        """Whether adding `shift`, a number or (G, 1), leaves an eigenvalue that may be zero."""
+        xp, values = self.xp, self.eigen[0]
+        lost = self.noise * xp.max(xp.abs(values), axis=-1, keepdims=True)
+        is_lifted = (values >= 0) & (xp.zeros_like(values) + shift > 0)
+        return bool(xp.any((xp.abs(values + shift) <= lost) & ~is_lifted))
+
+    def shifted_inverse(self, shift: Array) -> Array | None:
+        """The inverse after adding `shift` (G, 1) to the diagonal; `None` if there is none."""
+        xp = self.xp
+        if not self.is_diagonal and xp.all(shift[:, 0] > 10 * self.noise * self._norm()):
+            # Far above the rounding error, a direct inverse is as good and several times faster.
+            try:
+                inverse = xp.linalg.inv(self.array + shift[..., None] * self._identity())
+            except (RuntimeError, ValueError):
+                return None
+            return inverse if xp.all(xp.isfinite(inverse)) else None
+        if self.is_singular(shift):
+            return None
+        values, vectors = self.eigen
+        reciprocal = 1 / (values + shift)
+        return reciprocal if vectors is None else (vectors * reciprocal[:, None, :]) @ vectors.mT
+
+    def _norm(self) -> Array:
+        return self.xp.linalg.matrix_norm(self.array)
+
+    def scaled(self, scale: float) -> "Factor":
+        original, earlier = self._multiple_of or (self, 1.0)
+        return Factor(scale * self.array, (original, earlier * scale))
+
+    def blended(self, other: "Factor", decay: float) -> "Factor":
+        return Factor(decay * self.array + (1 - decay) * other.array)
+
+    def part(self, chosen: slice) -> "Factor":
+        """The principal submatrices."""
+        array = self.array
+        return Factor(array[:, chosen] if self.is_diagonal else array[:, chosen, chosen])
