@@ -1,0 +1,138 @@
+"""The data as a sequence of batches that is the same on every pass."""
+
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset
+
+from camber.base.errors import CamberError, InvalidArgument
+from camber.base.memory import format_bytes
+from camber.objective import batches
+from camber.objective.batches import Batch
+
+
+def _is_one_batch(data: Any, has_forward: bool) -> bool:
+    if isinstance(data, Tensor | Mapping) or not isinstance(data, Iterable):
+        return True
+    if not isinstance(data, tuple | list):
+        return False
+    if hasattr(data, "_fields"):
+        return True
+    if all(isinstance(item, Tensor) for item in data) and len(data) > 1:
+        alike = len({(item.shape[1:], item.dtype) for item in data}) == 1
+        is_pair = len(data) == 2 and not has_forward and data[0].shape == data[1].shape
+        if alike and not is_pair:
+            raise InvalidArgument(
+                f"The data is {len(data)} tensors of one kind: the fields of one batch, or several "
+                "batches? Say which with single_batch=True or single_batch=False."
+            )
+        return True
+    nested = [isinstance(item, tuple | list | Mapping) for item in data]
+    if isinstance(data, tuple):
+        return not all(nested)
+    return any(isinstance(item, Tensor) for item in data)
+
+
+class Data:
+    """Keeps the batches while they fit. Beyond that it reads them again, and checks them."""
+
+    def __init__(self, source: Any, single_batch: bool | None, has_forward: bool) -> None:
+        if isinstance(source, Dataset) and not isinstance(source, IterableDataset):
+            raise InvalidArgument("The data is a Dataset of samples. Wrap it in a DataLoader.")
+        if single_batch is None:
+            single_batch = _is_one_batch(source, has_forward)
+        self.source = [source] if single_batch else source
+        self.kept: list[Batch] | None = None
+        if isinstance(self.source, list | tuple):
+            self.kept = list(self.source)
+        self._digests: tuple[int, int] | None = None
+        self._overflowed = False
+        self.reordered = False  # the last pass gave the first one's samples in another order
+
+    def batch_count(self) -> int | None:
+        if self.kept is not None:
+            return len(self.kept)
+        streams = isinstance(getattr(self.source, "dataset", None), IterableDataset)
+        return len(self.source) if isinstance(self.source, Sized) and not streams else None
+
+    def read(self, budget: int) -> Iterator[Batch]:
+        """One pass. `budget` is the bytes that kept batches may take."""
+        if self.kept is None and isinstance(self.source, Iterator):
+            self._exhaust_generator(budget)
+        if self.kept is None:
+            yield from self._stream(budget)
+        else:
+            yield from self.kept
+
+    def _exhaust_generator(self, budget: int) -> None:
+        if self._overflowed:
+            raise CamberError("The data is a generator that failed or did not fit on an earlier pass.")
+        self._overflowed, kept, size = True, [], 0
+        for batch in self.source:
+            size += batches.size_in_bytes(batch)
+            if size > budget:
+                raise CamberError(
+                    f"The data is a generator, which can be read only once, and exceeds the "
+                    f"{format_bytes(budget)} in which batches may be kept. Pass a DataLoader or "
+                    "another iterable that can be read again, or raise `memory`."
+                )
+            kept.append(batches.private_copy(batch))
+        self.kept = kept
+
+    def _stream(self, budget: int) -> Iterator[Batch]:
+        kept: list[Batch] = []
+        size = contents = order = 0
+        with ExitStack() as stack:
+            for generator in _own_generators(self.source):
+                stack.callback(generator.set_state, generator.get_state())
+            for batch in self.source:
+                size += batches.size_in_bytes(batch)
+                if size <= budget and not self._overflowed:
+                    kept.append(batches.private_copy(batch))  # a loader may reuse its buffers
+                else:
+                    self._overflowed = True
+                    while kept:
+                        contents, order = _digest(kept.pop(0), contents, order)
+                    contents, order = _digest(batch, contents, order)
+                yield batch
+        if not self._overflowed:
+            self.kept = kept
+            return
+        first = self._digests = self._digests or (contents, order)
+        if contents != first[0]:
+            raise CamberError(
+                "The data differs from one pass to the next (random augmentation, shuffling with "
+                "drop_last, or a stream), and is too large to keep. Make it repeatable, or raise "
+                "`memory`."
+            )
+        self.reordered = order != first[1]
+
+
+
+def _own_generators(loader: Any) -> list[torch.Generator]:
+    samplers = [getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)]
+    owners = [loader, *samplers, getattr(samplers[1], "sampler", None)]
+    found = (getattr(owner, "generator", None) for owner in owners)
+    return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+
+def _digest(batch: Batch, contents: int, order: int) -> tuple[int, int]:
+    """Adds a batch to two checksums: of the set of samples, and of their sequence."""
+    samples = batches.count_samples(batch) or 1
+    sums = [0] * samples
+    for leaf in batches.leaves(batch):
+        size = batches.length(leaf)
+        if not size or size % samples:
+            continue
+        if isinstance(leaf, list | tuple):
+            fold = size // samples
+            rows: Any = ["\0".join(leaf[i : i + fold]).encode() for i in range(0, size, fold)]
+        else:
+            dense = torch.as_tensor(leaf).detach().to_dense().cpu()
+            rows = dense.flatten().contiguous().view(torch.uint8).view(samples, -1).numpy()
+        sums = [zlib.crc32(row, value) for row, value in zip(rows, sums, strict=True)]
+    return contents + sum(value * value for value in sums), hash((order, *sums))

@@ -1,0 +1,1 @@
+"""Losses as sums of terms, with their Hessians in the model's output."""

@@ -1,0 +1,193 @@
+"""What camber needs to know of the loss of one batch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from camber.base.errors import CamberError
+from camber.objective.nodes import gradients
+
+Column = tuple[int, Tensor]
+"""A sign and a cotangent of the output. Sample by sample, the signed outer products of all
+columns sum to the loss Hessian."""
+
+
+class BatchLoss(ABC):
+    """The loss of one batch, before a mean divides it.
+
+    Attributes:
+        output: The tensor at which the GGN is split, with rows along axis 0.
+        total: The sum of all terms.
+        weight: What a mean divides `total` by.
+        terms: How many terms count.
+        samples: N.
+        owner: (R,) the sample of each row of `output`, or `None` if rows are not one sample's.
+        bypass: Whether parameters reach `total` other than through `output`.
+        coupling: Why the samples affect each other through this loss, if they do.
+    """
+
+    output: Tensor
+    total: Tensor
+    weight: float
+    terms: float
+    reduction: str
+    samples: int
+    owner: Tensor | None = None
+    bypass = False
+    coupling: str | None = None
+
+    @abstractmethod
+    def gradient(self) -> Tensor:
+        """∂total/∂output, without a graph."""
+
+    @abstractmethod
+    def sample_totals(self) -> Tensor:
+        """(N,) each sample's share of `total`."""
+
+    @abstractmethod
+    def hessian_times(self, tangent: Tensor) -> Tensor:
+        """The GGN's loss Hessian times a tensor like `output`."""
+
+    @abstractmethod
+    def roots(self) -> Iterator[Column]:
+        """Columns that give the loss Hessian exactly."""
+
+    @abstractmethod
+    def root_count(self) -> int:
+        """How many columns `roots` gives at most."""
+
+    @abstractmethod
+    def draws(self, count: int, generator: torch.Generator) -> Iterator[Column]:
+        """Columns from `count` draws, which give the loss Hessian in expectation."""
+
+    @abstractmethod
+    def sum_by_term(self, entries: Tensor) -> Tensor:
+        """Sums of a tensor like `output` within each term, shaped to broadcast against it."""
+
+    def start(self, *, differentiable: bool = False) -> tuple[Tensor, Tensor]:
+        """The tensor and the cotangent from which a backward pass gives ∇total."""
+        if self.bypass or differentiable:
+            return self.total, torch.ones_like(self.total)
+        return self.output, self.gradient()
+
+    def require_curvature(self) -> None:
+        """Refuse the GGN family if this loss has no Hessian in an output."""
+        return None
+
+    def owners(self) -> Tensor:
+        """`owner`, or the refusal of what needs it."""
+        if self.owner is None:
+            raise CamberError(
+                f"The output of shape {tuple(self.output.shape)} has no equal number of rows for "
+                f"each of the batch's {self.samples} samples, so nothing can be computed per "
+                "sample. Have `forward` return the samples along axis 0, and mask in the loss."
+            )
+        return self.owner
+
+    def sum_by_sample(self, entries: Tensor) -> Tensor:
+        """(N,) sums of a tensor whose rows are those of `output`."""
+        rows = entries.reshape(len(entries), -1).sum(1)
+        return rows.new_zeros(self.samples).index_add_(0, self.owners(), rows)
+
+    def spread(self, values: Tensor) -> Tensor:
+        """(..., N) values, shaped to broadcast against `output`."""
+        by_row = values.to(self.output.device)[..., self.owners()]
+        return by_row.reshape(*by_row.shape, *[1] * (self.output.ndim - 1))
+
+
+class BlockLoss(BatchLoss):
+    """A loss whose Hessian in the output has a block of C × C for each row and position.
+
+    A subclass sees the output as (R, T, C) and writes each block as Σⱼ scaleⱼ fⱼ fⱼᵀ.
+    """
+
+    @abstractmethod
+    def factors(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """The (R, T) scales and the (R, T, C) vectors fⱼ."""
+
+    @abstractmethod
+    def rank(self) -> int:
+        """How many factors there are."""
+
+    @abstractmethod
+    def curved(self) -> Tensor:
+        """(R, T) whether a block can be other than zero."""
+
+    def as_output(self, blocks: Tensor) -> Tensor:
+        return blocks.reshape(self.output.shape)
+
+    def block_owners(self) -> Tensor:
+        """(R,) the sample of each row of blocks."""
+        return self.owners()
+
+    @cached_property
+    def _turns(self) -> Tensor:
+        """(R, T) the place of each curved block among its sample's, or -1."""
+        curved, owner = self.curved(), self.block_owners()
+        order = owner.argsort(stable=True)
+        counts = torch.zeros(self.samples, dtype=torch.long, device=owner.device)
+        counts.index_add_(0, owner, curved.sum(1))
+        running = torch.empty(curved.shape, dtype=torch.long, device=owner.device)
+        running[order] = curved[order].flatten().cumsum(0).view(curved.shape)
+        return torch.where(curved, running - 1 - (counts.cumsum(0) - counts)[owner, None], -1)
+
+    def root_count(self) -> int:
+        return self.rank() * (int(self._turns.max()) + 1)
+
+    def roots(self) -> Iterator[Column]:
+        # Blocks of one sample need separate columns; those of different samples share one.
+        turns = range(int(self._turns.max()) + 1)
+        for scale, vectors in self.factors():
+            for turn in turns:
+                for sign, root in signed_roots(scale * (self._turns == turn)):
+                    yield sign, self.as_output(root[..., None] * vectors)
+
+    def draws(self, count: int, generator: torch.Generator) -> Iterator[Column]:
+        for _ in range(count):
+            sums: dict[int, Tensor] = {}
+            for scale, vectors in self.factors():
+                flips = torch.randint(2, scale.shape, generator=generator).to(scale) * 2 - 1
+                for sign, root in signed_roots(scale / count):
+                    sums[sign] = sums.get(sign, 0) + (root * flips)[..., None] * vectors
+            yield from ((sign, self.as_output(column)) for sign, column in sums.items())
+
+
+def signed_roots(scale: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """The roots of the positive part of `scale` and, if there is one, of the negative part."""
+    yield 1, scale.clamp(min=0).sqrt()
+    if bool((scale < 0).any()):
+        yield -1, (-scale).clamp(min=0).sqrt()
+
+
+class KnownLoss(BlockLoss):
+    """One call of a `torch.nn.functional` loss.
+
+    Args:
+        output: The call's input.
+        values: Its result under `reduction="none"`.
+    """
+
+    def __init__(self, output: Tensor, values: Tensor, weight: float, terms: float) -> None:
+        self.output, self.values, self.total = output, values.detach(), values.sum()
+        self.weight, self.terms = weight, terms
+
+    @staticmethod
+    @abstractmethod
+    def accepts(input: Tensor, target: Tensor) -> bool:
+        """Whether the closed forms cover these shapes."""
+
+    def gradient(self) -> Tensor:
+        return gradients([self.total], [self.output])[0]
+
+    def sample_totals(self) -> Tensor:
+        return self.sum_by_sample(self.values)
+
+
+def folded_owner(output: Tensor, samples: int) -> Tensor | None:
+    """The owners of rows that lie sample by sample."""
+    if output.ndim == 0 or len(output) == 0 or len(output) % samples:
+        return None
+    return torch.arange(len(output), device=output.device) // (len(output) // samples)

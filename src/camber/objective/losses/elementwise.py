@@ -1,0 +1,105 @@
+"""Losses with one term for each entry of the output: squared error and binary cross-entropy."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from camber.objective.losses.base import KnownLoss
+from camber.objective.nodes import REARRANGEMENTS, kind
+from camber.objective.precision import widened
+
+
+class ElementwiseLoss(KnownLoss):
+    def __init__(self, output: Tensor, values: Tensor) -> None:
+        super().__init__(output, values, values.numel(), values.numel())
+
+    @staticmethod
+    def accepts(input: Tensor, target: Tensor) -> bool:
+        return input.shape == target.shape and input.ndim > 0 and input.numel() > 0
+
+    @abstractmethod
+    def second_derivative(self, output: Tensor) -> Tensor:
+        """Of each term, broadcastable to the output."""
+
+    @cached_property
+    def _diagonal(self) -> Tensor:
+        output = widened(self.output.detach())
+        return self.second_derivative(output).detach().expand_as(output)
+
+    def hessian_times(self, tangent: Tensor) -> Tensor:
+        return self._diagonal * tangent
+
+    def rank(self) -> int:
+        return 1
+
+    def curved(self) -> Tensor:
+        return self._diagonal.reshape(len(self.output), -1) != 0
+
+    def factors(self) -> Iterator[tuple[Tensor, Tensor]]:
+        yield self._diagonal.reshape(len(self.output), -1), self._diagonal.new_ones(1, 1, 1)
+
+    def sum_by_term(self, entries: Tensor) -> Tensor:
+        return entries
+
+
+class SquaredError(ElementwiseLoss):
+    """`F.mse_loss`."""
+
+    def __init__(self, input: Tensor, target: Tensor) -> None:
+        super().__init__(input, F.mse_loss(widened(input), widened(target), reduction="none"))
+
+    def second_derivative(self, output: Tensor) -> Tensor:
+        return output.new_full((), 2)
+
+
+class BinaryCrossEntropyWithLogits(ElementwiseLoss):
+    """`F.binary_cross_entropy_with_logits`."""
+
+    def __init__(
+        self,
+        input: Tensor,
+        target: Tensor,
+        weight: Tensor | None = None,
+        pos_weight: Tensor | None = None,
+    ) -> None:
+        wide = widened(input)
+        values = F.binary_cross_entropy_with_logits(
+            wide, target.to(wide), weight, pos_weight=pos_weight, reduction="none"
+        )
+        super().__init__(input, values)
+        self.mass = 1 if pos_weight is None else 1 + (pos_weight - 1) * target
+        self.mass = self.mass if weight is None else self.mass * weight
+
+    def second_derivative(self, output: Tensor) -> Tensor:
+        return self.mass * output.sigmoid() * (-output).sigmoid()
+
+
+class BinaryCrossEntropy(ElementwiseLoss):
+    """`F.binary_cross_entropy`. A sigmoid that comes last counts as part of the loss."""
+
+    def __init__(self, input: Tensor, target: Tensor, weight: Tensor | None = None) -> None:
+        wide = widened(input)
+        self.target, self.mass = target.to(wide), 1 if weight is None else weight.to(wide)
+        values = F.binary_cross_entropy(wide, self.target, reduction="none") * self.mass
+        super().__init__(input, values)
+
+    def _follows_sigmoid(self) -> bool:
+        node = self.output.grad_fn
+        while node is not None and kind(node) in REARRANGEMENTS:
+            node = node.next_functions[0][0]
+        return node is not None and kind(node) == "Sigmoid"
+
+    def second_derivative(self, output: Tensor) -> Tensor:
+        if self._follows_sigmoid():
+            # Between two of the sigmoid's Jacobians this is p(1 − p), the Hessian in the logit.
+            return self.mass * _ratio(1, output * (1 - output))
+        return self.mass * (_ratio(self.target, output**2) + _ratio(1 - self.target, (1 - output) ** 2))
+
+
+def _ratio(numerator: Tensor | int, denominator: Tensor) -> Tensor:
+    """Zero where a probability has saturated: the loss is clamped, and so flat, there."""
+    return torch.where(denominator > torch.finfo(denominator.dtype).tiny ** 0.5, numerator / denominator, 0)

@@ -1,0 +1,103 @@
+"""Recognises the calls of known losses, wherever the user's code makes them."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from camber.objective.losses import elementwise, softmax
+from camber.objective.losses.base import KnownLoss, folded_owner
+from camber.objective.nodes import COPIES, REARRANGEMENTS, RESHAPES, kind
+from camber.objective.substitutes import Substitutes, Substitution
+
+KNOWN: dict[Callable[..., Tensor], type[KnownLoss]] = {
+    F.cross_entropy: softmax.CrossEntropy,
+    F.nll_loss: softmax.NegativeLogLikelihood,
+    F.mse_loss: elementwise.SquaredError,
+    F.binary_cross_entropy: elementwise.BinaryCrossEntropy,
+    F.binary_cross_entropy_with_logits: elementwise.BinaryCrossEntropyWithLogits,
+}
+_OPTIONS = {function: set(inspect.signature(cls).parameters) for function, cls in KNOWN.items()}
+
+
+class Recorder:
+    """Evaluates known losses term by term, and notes each call.
+
+    Attributes:
+        calls: The value that the user's code got, the loss, and the call's other tensors.
+    """
+
+    def __init__(self) -> None:
+        self.calls: list[tuple[Tensor, KnownLoss, list[Tensor]]] = []
+
+    def substitutes(self) -> Substitutes:
+        return {function: partial(self._call, function) for function in KNOWN}
+
+    def _call(
+        self, function: Callable[..., Tensor], input: Tensor, target: Tensor, **options: Any
+    ) -> Tensor:
+        given = {name: value for name, value in options.items() if value is not None}
+        reduction = given.pop("reduction", "mean")
+        understood = reduction in ("mean", "sum") and set(given) <= _OPTIONS[function]
+        if not (understood and KNOWN[function].accepts(input, target)):
+            return function(input, target, **options)
+        build: Callable[..., KnownLoss] = KNOWN[function]
+        loss = build(input, target, **given)
+        loss.reduction = reduction
+        value = loss.total / (loss.weight or 1) if reduction == "mean" else loss.total.clone()
+        others = [item for item in (target, *given.values()) if isinstance(item, Tensor)]
+        self.calls.append((value, loss, others))
+        return value
+
+    def source_of(self, value: Any) -> tuple[KnownLoss, list[Tensor]] | None:
+        """The call that returned `value`, if nothing was done to it since (`loss += …` is not)."""
+        found = (call[1:] for call in self.calls if call[0] is value and value._version == 0)
+        return next(found, None)
+
+    def weight(self) -> float | None:
+        """What the recorded means divide by, if there are some and they agree."""
+        weights = {loss.weight for _, loss, _ in self.calls if loss.reduction == "mean"}
+        return weights.pop() if len(weights) == 1 else None
+
+
+class _Reached(Exception):
+    """Carries the input of the known loss out of the user's function."""
+
+
+def trace_rows(
+    loss: Callable[..., Tensor], output: Tensor, target: Any, input: Tensor, samples: int
+) -> tuple[bool, Tensor | None]:
+    """Whether `loss` only rearranged `output` into `input`; and if so, who owns each of its rows."""
+    owner = folded_owner(output, samples)
+    if input is output:
+        return True, owner
+    node, in_order = input.grad_fn, True
+    while node is not output.grad_fn:
+        if node is None or kind(node) not in REARRANGEMENTS | {"Index"}:
+            return False, None
+        in_order &= kind(node) in RESHAPES | COPIES
+        node = node.next_functions[0][0]
+    if node is None or owner is None:
+        return node is not None, None
+    if in_order:
+        owner = folded_owner(input, samples)
+        return owner is not None, owner
+
+    def stop(marked: Tensor, *args: Any, **kwargs: Any) -> None:
+        found.append(marked)
+        raise _Reached
+
+    found: list[Tensor] = []
+    marks = torch.empty_like(output, dtype=torch.float32, requires_grad=False)
+    marks.copy_(owner.view(-1, *[1] * (output.ndim - 1)))
+    with suppress(_Reached), Substitution(dict.fromkeys(KNOWN, stop)):
+        loss(marks, target)
+    if not found or found[0].shape != input.shape or found[0].element_size() < 4 or not len(input):
+        return False, None
+    lowest, highest = found[0].reshape(len(input), -1).aminmax(dim=1)
+    return torch.equal(lowest, highest), lowest.long()

@@ -1,0 +1,181 @@
+"""Cross-entropy and the negative log-likelihood.
+
+A term is −Σ_c q_c log p_c with p = softmax(z), and its Hessian is (Σ q)(diag p − ppᵀ). No formula
+here subtracts from 1, so all stay accurate, and positive semi-definite, at confident predictions.
+"""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from camber.objective.losses.base import Column, KnownLoss, signed_roots
+from camber.objective.precision import rounding, widened
+
+
+class _Gradient(torch.autograd.Function):
+    """The loss gradient as a function of the logits, with the closed-form Hessian as derivative."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, loss: "CrossEntropy") -> Tensor:
+        ctx.loss = loss
+        return loss.gradient().to(logits.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, tangent: Tensor) -> tuple[Tensor, None]:
+        return ctx.loss.hessian_times(tangent), None
+
+
+class CrossEntropy(KnownLoss):
+    """`F.cross_entropy`, with the classes on axis 1."""
+
+    def __init__(
+        self,
+        input: Tensor,
+        target: Tensor,
+        weight: Tensor | None = None,
+        ignore_index: int = -100,
+        label_smoothing: float = 0.0,
+    ) -> None:
+        wide = widened(input)
+        self.class_weights = None if weight is None else weight.to(wide)
+        self.smoothing, self.soft = label_smoothing, target.is_floating_point()
+        values = self._values(wide, target, ignore_index)
+        if self.soft:
+            self.target = self._as_blocks(target.detach().to(wide))
+            super().__init__(input, values, values.numel(), values.numel())
+            return
+        target = target.reshape(len(input), -1).long()
+        self.counted = target != ignore_index
+        self.target = target * self.counted
+        self.target_weights = self.counted.to(wide.dtype)
+        terms = count = float(self.counted.sum())
+        if self.class_weights is not None:
+            self.target_weights *= self.class_weights.detach()[self.target]
+            count = float(self.target_weights.sum())
+        super().__init__(input, values, count, terms)
+
+    @staticmethod
+    def accepts(input: Tensor, target: Tensor) -> bool:
+        return input.ndim > 1 and input.numel() > 0
+
+    def _values(self, input: Tensor, target: Tensor, ignore_index: int) -> Tensor:
+        options: Any = {"ignore_index": ignore_index, "label_smoothing": self.smoothing}
+        return F.cross_entropy(input, target, self.class_weights, reduction="none", **options)
+
+    @staticmethod
+    def _as_blocks(tensor: Tensor) -> Tensor:
+        return tensor.reshape(*tensor.shape[:2], -1).mT
+
+    def as_output(self, blocks: Tensor) -> Tensor:
+        return blocks.mT.reshape(self.output.shape)
+
+    @cached_property
+    def probabilities(self) -> Tensor:
+        """(R, T, C)."""
+        found = widened(self._as_blocks(self.output.detach())).softmax(-1)
+        if not self.soft and self.terms < self.counted.numel():
+            found.masked_fill_(~self.counted[..., None], 1 / found.shape[-1])  # may hold NaN
+        return found
+
+    @cached_property
+    def _likeliest(self) -> Tensor:
+        return self.probabilities.max(-1, keepdim=True).indices
+
+    @cached_property
+    def _spread_mass(self) -> Tensor | None:
+        """The part of q that is not on a hard target, broadcastable to (R, T, C)."""
+        classes = self.output.shape[1]
+        if self.soft:
+            mass = (1 - self.smoothing) * self.target + self.smoothing / classes
+        elif self.smoothing:
+            each = self.counted.to(self.target_weights.dtype) * (self.smoothing / classes)
+            mass = each[..., None].expand(-1, -1, classes)
+        else:
+            return None
+        return mass if self.class_weights is None else mass * self.class_weights.detach()
+
+    @cached_property
+    def scale(self) -> Tensor:
+        """(R, T) Σ q."""
+        if self._spread_mass is None:
+            return self.target_weights
+        on_target = 0 if self.soft else (1 - self.smoothing) * self.target_weights
+        return self._spread_mass.sum(-1) + on_target
+
+    @staticmethod
+    def _balanced(blocks: Tensor, at: Tensor) -> Tensor:
+        """Sets the entries `at` so that blocks sum to zero, which avoids computing p − 1."""
+        return blocks.scatter_(-1, at, -blocks.scatter_(-1, at, 0).sum(-1, keepdim=True))
+
+    def gradient(self) -> Tensor:
+        blocks = self.scale[..., None] * self.probabilities
+        if self._spread_mass is not None:
+            blocks -= self._spread_mass
+        at = self._likeliest if self.soft else self.target[..., None]
+        return self.as_output(self._balanced(blocks, at))
+
+    def start(self, *, differentiable: bool = False) -> tuple[Tensor, Tensor]:
+        if differentiable and not self.bypass:
+            return self.output, _Gradient.apply(self.output, self)
+        return super().start()
+
+    def hessian_times(self, tangent: Tensor) -> Tensor:
+        blocks, p = self._as_blocks(tangent), self.probabilities
+        weighted = (blocks - blocks.gather(-1, self._likeliest)).to(p.dtype).mul_(p)
+        weighted.addcmul_(p, weighted.sum(-1, keepdim=True), value=-1)
+        return self.as_output(weighted.mul_(self.scale[..., None]))
+
+    def rank(self) -> int:
+        return self.output.shape[1] - 1
+
+    def curved(self) -> Tensor:
+        return self.scale != 0
+
+    def factors(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """The LDLᵀ factors of diag p − ppᵀ (Tanabe and Sagae 1992)."""
+        p = self.probabilities
+        tails = p.flip(-1).cumsum(-1).flip(-1).clamp_(min=torch.finfo(p.dtype).tiny)
+        for j in range(self.rank()):
+            vectors = torch.zeros_like(p)
+            vectors[..., j] = 1
+            vectors[..., j + 1 :] = -p[..., j + 1 :] / tails[..., j + 1, None]
+            yield self.scale * p[..., j] / tails[..., j] * tails[..., j + 1], vectors
+
+    def draws(self, count: int, generator: torch.Generator) -> Iterator[Column]:
+        """The gradients at labels drawn from p."""
+        p = self.probabilities
+        cumulative = p.cumsum(-1).contiguous()
+        for _ in range(count):
+            level = torch.rand((*p.shape[:2], 1), generator=generator).to(p) * cumulative[..., -1:]
+            labels = torch.searchsorted(cumulative, level, right=True).clamp_(max=self.rank())
+            for sign, root in signed_roots(self.scale / count):
+                yield sign, self.as_output(self._balanced(root[..., None] * p, labels))
+
+    def sum_by_term(self, entries: Tensor) -> Tensor:
+        return entries.sum(1, keepdim=True)
+
+
+class NegativeLogLikelihood(CrossEntropy):
+    """`F.nll_loss`, which is linear in its input.
+
+    If that input is a log-softmax y, the link counts as part of the loss. As softmax(y) = p, and
+    the link's Jacobian leaves diag p − ppᵀ unchanged, the GGN is that of the cross-entropy at y.
+    """
+
+    def _values(self, input: Tensor, target: Tensor, ignore_index: int) -> Tensor:
+        return F.nll_loss(
+            input, target, self.class_weights, ignore_index=ignore_index, reduction="none"
+        )
+
+    @cached_property
+    def scale(self) -> Tensor:
+        mass = widened(self._as_blocks(self.output.detach())).logsumexp(-1)[self.counted]
+        follows_link = bool((mass.abs() <= max(rounding(self.output.dtype), 1e-6)).all())
+        return self.target_weights * follows_link
+
+    gradient = KnownLoss.gradient
+    start = KnownLoss.start

@@ -1,0 +1,120 @@
+"""Walking and differentiating an autograd graph."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import get_gradient_edge
+
+from camber.base.errors import CamberError
+
+Node = Any
+
+RESHAPES = frozenset({"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"})
+COPIES = frozenset({"Alias", "Clone", "ToCopy"})
+REARRANGEMENTS = RESHAPES | COPIES | {"T", "Transpose", "Permute", "Slice", "Select"}
+
+_kinds: dict[type, str] = {}
+
+
+def kind(node: Node) -> str:
+    """`Addmm` for an `AddmmBackward0`. A user's function never passes for a built-in one."""
+    cls = type(node)
+    if cls not in _kinds:
+        name = cls.__name__.rstrip("0123456789").removesuffix("Backward")
+        _kinds[cls] = f"{name} (custom)" if is_custom(node) else name
+    return _kinds[cls]
+
+
+def is_custom(node: Node) -> bool:
+    """Whether the node belongs to a `torch.autograd.Function` written in Python."""
+    return isinstance(node, BackwardCFunction)
+
+
+def output_shape(node: Node, index: int = 0) -> tuple[int, ...]:
+    return tuple(node._input_metadata[index].shape)
+
+
+def walk(*roots: Tensor) -> dict[Node, tuple[tuple[Node, int], ...]]:
+    """Each node behind `roots` with its inputs, in an order that follows from the structure."""
+    pending = [get_gradient_edge(root).node for root in roots if root.requires_grad]
+    found: dict[Node, tuple[tuple[Node, int], ...]] = {}
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in found:
+            found[node] = inputs = node.next_functions
+            pending += [source for source, _ in inputs]
+    return found
+
+
+def signature(graph: dict[Node, tuple[tuple[Node, int], ...]]) -> int:
+    """A hash of the node types and of how they are wired."""
+    place = {node: index for index, node in enumerate(graph)}
+    wiring = [(place.get(source), index) for inputs in graph.values() for source, index in inputs]
+    return hash((tuple(map(type, graph)), tuple(wiring)))
+
+
+def depends_on(root: Tensor, leaves: Iterable[Tensor]) -> bool:
+    wanted = set(map(id, leaves))
+    return any(kind(node) == "AccumulateGrad" and id(node.variable) in wanted for node in walk(root))
+
+
+def pull_back(
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Any],
+    cotangents: Sequence[Tensor | None] | None = None,
+    *,
+    create_graph: bool = False,
+    batched: bool = False,
+) -> list[Tensor | None]:
+    """`autograd.grad` that keeps the graph, takes constant outputs and gives dense tensors."""
+    given = cotangents or [None] * len(outputs)
+    live = [(out, vec) for out, vec in zip(outputs, given, strict=True) if out.requires_grad]
+    if not live or not inputs:
+        return [None] * len(inputs)
+    try:
+        found = torch.autograd.grad(
+            [output for output, _ in live],
+            inputs,
+            [vec if vec is None else vec.to(out) for out, vec in live],  # type: ignore[misc]
+            retain_graph=True,
+            create_graph=create_graph,
+            allow_unused=True,
+            is_grads_batched=batched,
+        )
+    except RuntimeError as error:
+        if "derivative for" not in str(error):
+            raise
+        raise CamberError(
+            f"PyTorch cannot differentiate this model as often as needed: {str(error).rstrip('.')}."
+            " Write that operation with elementary ones, or choose `params` that come after it."
+        ) from error
+    return [g.to_dense() if g is not None and g.layout != torch.strided else g for g in found]
+
+
+def gradients(
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    cotangents: Sequence[Tensor | None] | None = None,
+    *,
+    create_graph: bool = False,
+) -> list[Tensor]:
+    """`pull_back` to tensors, with zeros for those that are not used."""
+    found = pull_back(outputs, inputs, cotangents, create_graph=create_graph)
+    return [torch.zeros_like(x) if g is None else g for g, x in zip(found, inputs, strict=True)]
+
+
+def pull_back_many(
+    outputs: Sequence[Tensor], inputs: Sequence[Any], cotangents: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """`pull_back` for cotangents with a leading axis of k vectors, which the results have too."""
+    count = len(cotangents[0])
+    if count > 1:
+        try:
+            return pull_back(outputs, inputs, cotangents, batched=True)
+        except RuntimeError:
+            pass  # some backward cannot be batched; a true failure recurs in the loop below
+    rows = [pull_back(outputs, inputs, [c[i] for c in cotangents]) for i in range(count)]
+    return [None if c[0] is None else torch.stack(c) for c in zip(*rows, strict=True)]

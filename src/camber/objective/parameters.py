@@ -1,0 +1,135 @@
+"""Choosing parameters, exposing them to autograd, and noticing when they change."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from camber.base.errors import CamberError, InvalidArgument
+from camber.linalg.layout import Layout
+from camber.objective.precision import agree, widened
+
+
+def _resolve(model: nn.Module, selector: Any) -> list[str] | None:
+    """The names for a module, a tensor, a module's name or the second name of a tied weight."""
+    if isinstance(selector, str):
+        chosen = [
+            parameter
+            for name, parameter in model.named_parameters(remove_duplicate=False)
+            if fnmatchcase(name, selector) or name.startswith(f"{selector}.")
+        ]
+    elif isinstance(selector, nn.Module | Tensor):
+        chosen = [selector] if isinstance(selector, Tensor) else list(selector.parameters())
+    else:
+        return None
+    wanted = set(map(id, chosen))
+    return [name for name, parameter in model.named_parameters() if id(parameter) in wanted]
+
+
+def choose(model: nn.Module, selector: Any) -> tuple[dict[str, Tensor], Layout]:
+    """The parameters that `params=selector` stands for, and their layout."""
+    named: dict[str, Tensor] = dict(model.named_parameters())
+    for name, parameter in named.items():
+        if nn.parameter.is_lazy(parameter):
+            raise CamberError(f"{name} is not initialised. Run the model once first.")
+    if selector is None:
+        named = {name: parameter for name, parameter in named.items() if parameter.requires_grad}
+        if not named:
+            raise InvalidArgument("No parameter of the model requires grad. Name some in `params`.")
+    layout = Layout({name: p.shape for name, p in named.items()}, partial(_resolve, model))
+    if selector is not None:
+        layout = layout.select(selector)
+    chosen = {name: named[name] for name in layout.shapes}
+    for name, parameter in chosen.items():
+        if not parameter.is_floating_point():
+            raise CamberError(f"{name} is {parameter.dtype}, not real. Leave it out of `params`.")
+        if parameter.is_inference():
+            raise CamberError(f"{name} was made in inference_mode. Build the model outside it.")
+    return chosen, layout
+
+
+@contextmanager
+def exposed(model: nn.Module, chosen: dict[str, Tensor]) -> Iterator[None]:
+    """Only the chosen parameters require grad, and their `.grad` and gradient hooks are put aside."""
+    wanted = set(map(id, chosen.values()))
+    saved: list[Any] = [
+        (p, p.requires_grad, p.grad, dict(p._backward_hooks or {})) for p in model.parameters()
+    ]
+    try:
+        for parameter, _, _, hooks in saved:
+            parameter.requires_grad_(id(parameter) in wanted)
+            parameter.grad = None
+            if hooks:
+                parameter._backward_hooks.clear()
+        yield
+        for name, parameter in chosen.items():
+            if parameter.grad is not None:
+                raise CamberError(
+                    f"Code in the model calls backward() itself and wrote {name}.grad, so part of "
+                    "the graph is hidden. Turn off custom checkpointing or reversible layers."
+                )
+    finally:
+        for parameter, required, gradient, hooks in saved:
+            parameter.requires_grad_(required)
+            parameter.grad = gradient
+            if hooks:
+                parameter._backward_hooks.update(hooks)
+
+
+@lru_cache(maxsize=64)
+def _probe(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.randn(size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+
+
+class Fingerprint:
+    """A sketch of a model's state. It reads the values, as writes to `.data` bump no version."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.modes = [module.training for module in model.modules()]
+        self.structure, self.copies, self.projections = self._sketch()
+
+    def _sketch(self) -> tuple[list[Any], list[Tensor], list[Tensor]]:
+        state = [*self.model.parameters(), *self.model.buffers()]
+        structure: list[Any] = [(t.shape, t.dtype, t.device) for t in state]
+        structure += map(id, self.model.parameters())
+        exact: dict[Any, list[Tensor]] = {}
+        projected = []
+        with torch.no_grad(), torch.autocast(state[0].device.type, enabled=False):
+            for tensor in state:
+                tensor = tensor if tensor.layout == torch.strided else tensor.to_sparse().values()
+                if tensor.ndim < 2 or tensor.numel() < 2**16 or not tensor.is_floating_point():
+                    exact.setdefault((tensor.dtype, tensor.device), []).append(tensor.flatten())
+                else:
+                    rows = widened(tensor.flatten(1))
+                    projected.append(rows @ _probe(rows.shape[1], rows.dtype, rows.device))
+            return structure, [torch.cat(group) for group in exact.values()], projected
+
+    def require_unchanged(self) -> None:
+        if self.modes != [module.training for module in self.model.modules()]:
+            raise CamberError(
+                "The model changed between train() and eval() after this operator was built. "
+                "Build the operator again."
+            )
+        structure, copies, projections = self._sketch()
+        if not (
+            structure == self.structure
+            and all(_same(old, new, 0) for old, new in zip(self.copies, copies, strict=True))
+            # Another thread count may round a projection differently.
+            and all(
+                _same(old, new, 4 * torch.finfo(old.dtype).eps)
+                for old, new in zip(self.projections, projections, strict=True)
+            )
+        ):
+            raise CamberError(
+                "The model's parameters or buffers changed after this operator was built. An "
+                "operator belongs to the values that it was built at: build it again."
+            )
+
+
+def _same(old: Tensor, new: Tensor, tolerance: float) -> bool:
+    return torch.equal(old, new) or agree(old, new, tolerance)

@@ -1,0 +1,37 @@
+"""Floating-point types: what sums are taken in, and what counts as equal."""
+
+from collections.abc import Iterable
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+
+def summing_dtype(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    """float32 at least: half precision loses a sum of a few hundred terms."""
+    return reduce(torch.promote_types, dtypes, torch.float32)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor if tensor.element_size() >= 4 else tensor.float()
+
+
+def rounding(dtype: torch.dtype) -> float:
+    """A relative difference that rounding alone does not reach between two ways to one value."""
+    return min(256 * torch.finfo(dtype).eps, 0.02) if dtype != torch.float64 else 1e-10
+
+
+def agree(first: Tensor, second: Tensor, tolerance: float) -> bool:
+    """Whether the largest difference is within `tolerance` of the largest finite entry."""
+    if first.shape != second.shape:
+        return False
+    if not first.is_floating_point() or first.numel() == 0:
+        return torch.equal(first, second)
+    first, second = first.detach(), second.detach()
+    scale = float(first.nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(first, second.to(first), 0, tolerance * scale, equal_nan=True)
+
+
+def noise_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    """Standard normal entries from a CPU generator, so that every device draws the same."""
+    return torch.randn(tensor.shape, generator=generator).to(tensor.device, tensor.dtype)
