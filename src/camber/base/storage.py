@@ -1,0 +1,220 @@
+"""Nested values in a safetensors file. Nothing in a file is ever executed.
+
+The arrays are the file's tensors. Its metadata holds `format` ("camber"), `version`, and
+`content`: a JSON tree that says how the arrays and plain values fit together.
+"""
+
+import json
+import math
+import os
+import uuid
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from array_api_compat import is_jax_array, is_torch_array
+from safetensors import SafetensorError, safe_open
+
+from camber.base.errors import CamberError, InvalidArgument
+
+VERSION = 1
+
+_CODES = {
+    "float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "bool": "BOOL",
+    "int64": "I64", "int32": "I32", "int16": "I16", "int8": "I8",
+    "uint64": "U64", "uint32": "U32", "uint16": "U16", "uint8": "U8",
+}  # fmt: skip
+_NAMES = {code: name for name, code in _CODES.items()}
+
+
+class Codec(NamedTuple):
+    """How a class is stored: as a dict of values that can be stored themselves."""
+
+    kind: type
+    to_fields: Callable[[Any], dict[str, Any]]
+    from_fields: Callable[..., Any]
+
+
+def write(
+    path: str | os.PathLike[str], value: Any, codecs: Mapping[str, Codec] | None = None
+) -> None:
+    """Store a value. The path holds the old file or the whole new one, whatever happens."""
+    arrays: list[Any] = []
+    content = json.dumps(_encode(value, arrays, codecs or {}), allow_nan=False)
+    header: dict[str, Any] = {
+        "__metadata__": {"format": "camber", "version": str(VERSION), "content": content}
+    }
+    # The widest types come first, so that every tensor is aligned.
+    order, offset = sorted(enumerate(arrays), key=lambda item: -item[1].dtype.itemsize), 0
+    for index, array in order:
+        end = offset + math.prod(array.shape) * array.dtype.itemsize
+        code, shape = _CODES[_dtype_name(array)], list(array.shape)
+        header[str(index)] = {"dtype": code, "shape": shape, "data_offsets": [offset, end]}
+        offset = end
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+
+    target = Path(os.path.realpath(path))
+    partial = target.parent / f".{uuid.uuid4().hex}.partial"
+    try:
+        with open(partial, "xb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            for _, array in order:
+                file.write(_bytes(array).data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, target)
+    except OSError as error:
+        raise CamberError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+    finally:
+        if os.path.exists(partial):
+            partial.unlink()
+
+
+def read(path: str | os.PathLike[str], codecs: Mapping[str, Codec] | None = None) -> Any:
+    """The value that `write` stored."""
+    try:
+        with open(path, "rb") as file:
+            with safe_open(os.fspath(path), framework="numpy") as checked:
+                metadata = checked.metadata() or {}
+            _check_format(path, metadata)
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
+
+            def fetch(key: str, library: str) -> Any:
+                start, end = header[key]["data_offsets"]
+                file.seek(8 + length + start)
+                data = np.fromfile(file, dtype=np.uint8, count=end - start)
+                return _array(data, _NAMES[header[key]["dtype"]], header[key]["shape"], library)
+
+            return _decode(json.loads(metadata["content"]), fetch, codecs or {})
+    except OSError as error:
+        raise CamberError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except SafetensorError as error:
+        raise CamberError(
+            f"{path} is truncated, or is not a safetensors file ({error}). Only what camber.save "
+            "wrote can be loaded; save or copy it again."
+        ) from error
+    except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
+        raise CamberError(f"{path} is damaged ({error!r}). Save or copy it again.") from error
+
+
+def _check_format(path: object, metadata: dict[str, str]) -> None:
+    if metadata.get("format") != "camber":
+        raise CamberError(
+            f"{path} is a safetensors file, but camber.save did not write it. "
+            "Read it with the safetensors library."
+        )
+    if int(metadata["version"]) > VERSION:
+        raise CamberError(
+            f"{path} has format {metadata['version']}, which is newer than format {VERSION} of "
+            "this camber. Upgrade camber."
+        )
+
+
+def _encode(value: Any, arrays: list[Any], codecs: Mapping[str, Codec]) -> Any:
+    def nested(item: Any) -> Any:
+        return _encode(item, arrays, codecs)
+
+    if isinstance(value, np.generic) and value.dtype.kind in "biufU":
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"type": "float", "text": repr(value)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if library := _library(value):
+        if _dtype_name(value) not in _CODES:
+            raise InvalidArgument(f"Arrays of {value.dtype} cannot be saved. Use a real type.")
+        key = next((i for i, known in enumerate(arrays) if known is value), len(arrays))
+        arrays[key : key + 1] = [value]
+        return {"type": "array", "library": library, "key": str(key)}
+    for tag, codec in codecs.items():
+        if type(value) is codec.kind:
+            fields = {name: nested(field) for name, field in codec.to_fields(value).items()}
+            return {"type": tag, "fields": fields}
+    if isinstance(value, Mapping):
+        return {"type": "dict", "items": [[nested(k), nested(v)] for k, v in value.items()]}
+    if isinstance(value, list | tuple):
+        kind = "list" if isinstance(value, list) else "tuple"
+        return {"type": kind, "items": [nested(item) for item in value]}
+    raise InvalidArgument(
+        f"A {type(value).__name__} cannot be saved. Save arrays, results, Kronecker operators, or "
+        "dicts, lists and tuples of those; for another operator, its to_dense() or its eigh."
+    )
+
+
+def _decode(node: Any, fetch: Callable[[str, str], Any], codecs: Mapping[str, Codec]) -> Any:
+    def nested(item: Any) -> Any:
+        return _decode(item, fetch, codecs)
+
+    if not isinstance(node, dict):
+        return node
+    match node["type"]:
+        case "float":
+            return float(node["text"])
+        case "array":
+            return fetch(node["key"], node["library"])
+        case "dict":
+            return {nested(key): nested(item) for key, item in node["items"]}
+        case "list":
+            return [nested(item) for item in node["items"]]
+        case "tuple":
+            return tuple(nested(item) for item in node["items"])
+        case tag if tag in codecs:
+            return codecs[tag].from_fields(**{k: nested(v) for k, v in node["fields"].items()})
+    raise CamberError(
+        f"The file holds a value of type {node['type']!r}, which is not expected here. Check the "
+        "path, or upgrade camber if a newer one wrote it."
+    )
+
+
+def _library(value: Any) -> str | None:
+    if isinstance(value, np.ndarray):
+        return "numpy"
+    return "torch" if is_torch_array(value) else "jax" if is_jax_array(value) else None
+
+
+def _dtype_name(array: Any) -> str:
+    return getattr(array.dtype, "name", str(array.dtype).removeprefix("torch."))
+
+
+def _bytes(array: Any) -> np.ndarray:
+    """The entries of an array as little-endian bytes, in row-major order."""
+    if is_torch_array(array):
+        array = array.detach().cpu().to_dense()
+        if _dtype_name(array) == "bfloat16":  # which NumPy lacks
+            array = array.view(import_module("torch").int16)
+        array = array.numpy()
+    array = np.asarray(array)
+    if array.dtype.byteorder == ">":
+        array = array.astype(array.dtype.newbyteorder("<"))
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _array(data: np.ndarray, dtype: str, shape: list[int], library: str) -> Any:
+    if library == "torch":
+        torch = _require("torch")
+        plain = data.view("int16" if dtype == "bfloat16" else dtype).reshape(shape)
+        return torch.from_numpy(plain).view(getattr(torch, dtype))
+    array = data.view(_require("ml_dtypes").bfloat16 if dtype == "bfloat16" else dtype)
+    if library == "numpy":
+        return array.reshape(shape)
+    if library != "jax":
+        raise ValueError(f"unknown array library {library}")
+    result = _require("jax.numpy").asarray(array.reshape(shape))
+    if result.dtype != array.dtype:
+        raise CamberError(
+            f"The file holds JAX arrays of {dtype}, which JAX would cut to 32 bits. First call "
+            'jax.config.update("jax_enable_x64", True).'
+        )
+    return result
+
+
+def _require(module: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise CamberError(f"The file holds arrays that need {package}. Install it.") from error

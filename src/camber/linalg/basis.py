@@ -1,0 +1,109 @@
+"""Orthonormal vectors in one buffer."""
+
+import math
+import sys
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+from array_api_compat import is_jax_namespace
+
+from camber.linalg.layout import Array
+from camber.linalg.products import Products, host, norm
+
+_ROTATED_COLUMNS = 2**14  # a piece of the buffer that stays in cache
+
+
+class Basis:
+    """Up to `capacity` orthonormal rows of length P. Adding one copies no other.
+
+    JAX compiles each operation for its shapes, so there the whole buffer takes part in every
+    operation, and the small coefficient arrays are padded with zeros.
+    """
+
+    def __init__(self, products: Products, capacity: int) -> None:
+        self.products, self.xp = products, products.xp
+        self.capacity, self.count = capacity, 0
+        self._padded = is_jax_namespace(self.xp)
+        allocate = self.xp.zeros if self._padded else self.xp.empty
+        self._rows = allocate(
+            (capacity, products.size), dtype=products.dtype, device=products.device
+        )
+
+    def __getitem__(self, index: int) -> Array:
+        return _jax_access()[0](self._rows, index) if self._padded else self._rows[index]
+
+    def append(self, vector: Array) -> None:
+        """Add a unit vector that is orthogonal to the others."""
+        if self._padded:
+            self._rows = _jax_access()[1](self._rows, self.count, vector)
+        else:
+            self._rows[self.count] = vector
+        self.count += 1
+
+    def coefficients(self, vectors: Array, count: int | None = None) -> np.ndarray:
+        """The inner products of a (P,) vector or (k, P) rows with the first `count` rows."""
+        count = self.count if count is None else count
+        rows = self._rows if self._padded else self._rows[:count]
+        return host(rows @ vectors if vectors.ndim == 1 else vectors @ rows.T)[..., :count]
+
+    def combine(self, weights: np.ndarray, first: int = 0) -> Array:
+        """Σᵢ weights[…, i] · row[first + i]."""
+        last = first + weights.shape[-1]
+        if not self._padded:
+            return self.products.array(weights) @ self._rows[first:last]
+        padding = [(0, 0)] * (weights.ndim - 1) + [(first, self.capacity - last)]
+        return self.products.array(np.pad(weights, padding)) @ self._rows
+
+    def project_out(self, vectors: Array, count: int | None = None) -> Array:
+        """Vectors less their parts along the first `count` rows."""
+        weights = self.coefficients(vectors, count)
+        return vectors - self.combine(weights) if weights.size else vectors
+
+    def extend(self, vector: Array, negligible: float = 0.0) -> np.ndarray:
+        """Add what is new in a vector, and return its coordinates in the basis afterwards.
+
+        Gram-Schmidt is repeated while it cancels (Daniel, Gragg, Kaufman and Stewart 1976).
+        Nothing is added if no more than `negligible` is left, or only rounding errors.
+        """
+        coordinates = np.zeros(self.count)
+        for _ in range(3):
+            weights = self.coefficients(vector)
+            vector = vector - self.combine(weights) if self.count else vector
+            coordinates += weights
+            length = norm(self.xp, vector)
+            if length <= negligible or self.count == self.products.size:
+                break
+            if length >= math.hypot(*weights):
+                self.append(vector / length)
+                return np.append(coordinates, length)
+        return coordinates
+
+    def rotate(self, matrix: np.ndarray, first: int = 0) -> None:
+        """Replace the rows from `first` on by `matrix` times them. It may have fewer rows."""
+        last = first + matrix.shape[0]
+        if self._padded:
+            whole = np.zeros((self.capacity, self.capacity))
+            whole[:first, :first] = np.eye(first)
+            whole[first:last, first : self.count] = matrix
+            self._rows = self.combine(whole)
+        else:
+            weights = self.products.array(matrix)
+            for start in range(0, self.products.size, _ROTATED_COLUMNS):
+                span = slice(start, start + _ROTATED_COLUMNS)
+                self._rows[first:last, span] = weights @ self._rows[first : self.count, span]
+        self.count = last
+
+    def rows(self, first: int, last: int) -> Array:
+        """Some rows as one array, which is valid until the basis changes."""
+        return self._rows[first:last]
+
+
+@cache
+def _jax_access() -> tuple[Callable[..., Array], Callable[..., Array]]:
+    """Read and write a row, compiled once for all indices. Writing reuses the buffer."""
+    jit = sys.modules["jax"].jit
+    return (
+        jit(lambda rows, index: rows[index]),
+        jit(lambda rows, index, vector: rows.at[index].set(vector), donate_argnums=0),
+    )

@@ -1,0 +1,151 @@
+"""The trace and the diagonal, from few products.
+
+Both follow Hutch++ (Meyer, Musco, Musco and Woodruff 2021; for the diagonal, Baston and
+Nakatsukasa 2022). A third of the products finds the dominant subspace, a third takes its share
+exactly, and the rest samples what remains. Those last samples are independent, which makes their
+standard error honest. The first third is a plain estimate too, and is mixed in by its precision.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from camber.base.errors import require_count
+from camber.linalg.basis import Basis
+from camber.linalg.layout import Array
+from camber.linalg.products import Products, norm
+from camber.linalg.results import Estimate
+
+_WORK_VECTORS = 10
+_LEAST_SKETCH = 4
+_LEAST_MIXED = 8  # fewer samples do not tell their own variance well enough to be weighted by it
+
+
+def trace(A: Any, matvecs: int = 100, *, seed: int = 0) -> Estimate:
+    """The trace of a square matrix, with its standard error.
+
+    Args:
+        A: An operator or a dense matrix.
+        matvecs: The products to spend. With P or more the result is exact.
+        seed: Fixes the probes.
+    """
+    products = Products(A, "trace", seed=seed, symmetric=False)
+    return _estimate(products, matvecs, lambda entries: products.xp.sum(entries, axis=-1))
+
+
+def diagonal(A: Any, matvecs: int = 100, *, seed: int = 0) -> Estimate:
+    """The (P,) diagonal of a square matrix, with the standard error of each entry.
+
+    Args:
+        A: An operator or a dense matrix.
+        matvecs: The products to spend. With P or more the result is exact.
+        seed: Fixes the probes.
+    """
+    products = Products(A, "diagonal", seed=seed, symmetric=False)
+    return _estimate(products, matvecs, lambda entries: entries)
+
+
+def widening(samples: int) -> float:
+    """The factor that lets two standard errors of so few samples cover as two true ones would."""
+    from scipy.special import ndtr, stdtrit
+
+    return float(stdtrit(samples - 1, ndtr(2))) / 2 if samples > 1 else math.inf
+
+
+class _Mean:
+    """A running mean and its error (Welford 1962), with squares kept in units of the data."""
+
+    def __init__(self, xp: Any) -> None:
+        self.xp, self.count, self.unit = xp, 0, 0.0
+        self.value: Array = 0.0
+        self._squares: Array = 0.0
+
+    def add(self, samples: Array) -> None:
+        for sample in samples:
+            self.count += 1
+            step = sample - self.value
+            self.value = self.value + step / self.count
+            unit = max(self.unit, norm(self.xp, step), 1e-30)
+            self._squares = self._squares * (self.unit / unit) ** 2
+            self._squares += (step / unit) ** 2 * (1 - 1 / self.count)
+            self.unit = unit
+
+    def error(self) -> Array:
+        if self.count == 1:
+            return self.xp.full_like(self.value, math.inf)
+        factor = widening(self.count) / math.sqrt(self.count * (self.count - 1))
+        return self.xp.sqrt(self._squares) * (self.unit * factor)
+
+
+def _estimate(products: Products, matvecs: int, reduce: Callable[[Array], Array]) -> Estimate:
+    """Estimate `reduce` of the diagonal, which is linear and acts on the last axis."""
+    require_count("matvecs", matvecs)
+    xp, A = products.xp, products.operator
+    products.expected = min(matvecs, products.size)
+    products.require_room(_WORK_VECTORS, "Choose fewer parameters.")
+    products.width = max(1, min(products.width, products.affordable // (2 * _WORK_VECTORS)))
+    with products:
+        if hasattr(A, "diagonal"):
+            known = A.diagonal()
+            value = reduce(
+                products.array(A._flatten(known) if isinstance(known, Mapping) else known)
+            )
+            error = xp.zeros_like(value)
+        elif matvecs >= products.size:
+            value = reduce(_exact_diagonal(products))
+            error = xp.zeros_like(value)
+        else:
+            value, error = _sample(products, int(matvecs), reduce)
+    return Estimate(products.array(value), products.array(error), products.count)
+
+
+def _chunks(first: int, last: int, width: int) -> Iterator[range]:
+    return (range(start, min(start + width, last)) for start in range(first, last, width))
+
+
+def _exact_diagonal(products: Products) -> Array:
+    xp, pieces = products.xp, []
+    positions = xp.arange(products.size, device=products.device)
+    for chunk in _chunks(0, products.size, products.width):
+        units = products.array(positions[chunk.start : chunk.stop, None] == positions)
+        pieces.append(xp.sum(units * products(units), axis=1))
+    return xp.concat(pieces)
+
+
+def _sample(
+    products: Products, matvecs: int, reduce: Callable[[Array], Array]
+) -> tuple[Array, Array]:
+    xp, width, symmetric = products.xp, products.width, products.operator.symmetric
+    rank = min(matvecs // 3, products.affordable - _WORK_VECTORS * width)
+    rank = rank if rank >= _LEAST_SKETCH else 0
+    products.require_room(rank + _WORK_VECTORS * width, "Lower matvecs, or the memory budget.")
+    basis, plain, deflated = Basis(products, rank), _Mean(xp), _Mean(xp)
+
+    for chunk in _chunks(0, rank, width):
+        probes = products.signs(chunk)
+        images = products(probes)
+        plain.add(reduce(probes * images))
+        for image in images:
+            basis.extend(image, products.rounding * norm(xp, image))
+
+    # With Π the projection on the basis and Q = I − Π, a symmetric A is AΠ + ΠAQ + QAQ, whose
+    # first two terms follow from the products with the basis. Any other A is AΠ + AQ.
+    known: Array = 0.0
+    for chunk in _chunks(0, basis.count, width):
+        rows = basis.rows(chunk.start, chunk.stop)
+        images = products(rows)
+        images = images + basis.project_out(images) if symmetric else images
+        known = known + xp.sum(reduce(rows * images), axis=0)
+    for chunk in _chunks(products.count, matvecs, width):
+        probes = products.signs(chunk)
+        images = products(basis.project_out(probes))
+        deflated.add(reduce(probes * (basis.project_out(images) if symmetric else images)))
+    del basis
+
+    value, error = known + deflated.value, deflated.error()
+    if plain.count >= _LEAST_MIXED and (spread := norm(xp, error)):
+        plain_error = plain.error()
+        share = (spread / math.hypot(spread, norm(xp, plain_error))) ** 2
+        value = (1 - share) * value + share * plain.value
+        error = xp.hypot((1 - share) * error, share * plain_error)
+    return value, xp.hypot(error, 2 * products.rounding * value)

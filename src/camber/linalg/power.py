@@ -1,0 +1,124 @@
+"""Power iteration on a block of vectors, each deflated by those before it.
+
+Momentum follows Xu et al. (2018), and the mini-batch mode Shamir (2015).
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from camber.linalg.lanczos import ranked
+from camber.linalg.layout import Array
+from camber.linalg.products import Products, host, row_norms
+
+_GUARDS = 2  # extra vectors, which separate λ from −λ and show where the unwanted values begin
+_SCALARS = ("scale", "far_end", "rate", "best")
+
+
+class Power:
+    """The search for k eigenpairs, with the interface of `Lanczos`."""
+
+    def __init__(
+        self,
+        products: Products,
+        k: int,
+        sides: tuple[int, ...],
+        tol: float,
+        momentum: float,
+        minibatch: bool,
+    ) -> None:
+        self.products, self.k, self.sides, self.tol = products, k, sides, tol
+        self.momentum, self.minibatch = momentum, minibatch
+        self.width = min(k + _GUARDS, products.size)
+        products.require_room(7 * self.width, 'Lower k, or use method="lanczos".')
+        self.scale, self.rate = 0.0, 1.0
+        self.far_end, self.best = math.inf, -math.inf
+        self.complete = False
+        self.begin(None)
+
+    def begin(self, start: Array | None) -> None:
+        """Start from random rows, or from given ones with enough noise to reveal what they lack."""
+        xp, size = self.products.xp, self.products.size
+        rows = xp.stack([self.products.normal(i) for i in range(self.width)]) / math.sqrt(size)
+        if start is not None:
+            count = min(start.shape[0], self.k)
+            rows = xp.concat([start[:count] + 0.1 * rows[:count], rows[count:]])
+        self.rows = xp.linalg.qr(rows.T)[0].T
+        self.previous = xp.zeros_like(self.rows)
+
+    @property
+    def floor(self) -> float:
+        return 4 * self.products.rounding * self.scale
+
+    def run(self, max_matvecs: int) -> Iterator[None]:
+        """Iterate. It yields wherever `state` is enough to go on."""
+        products, settled = self.products, False
+        while True:
+            images = self._rayleigh_ritz()
+            converged = self.residuals.max() <= max(self.tol * self.scale, self.floor)
+            # One converged step proves little: a lone outlier may appear only in the next.
+            self.complete = converged and (settled or self.width == products.size)
+            settled = converged
+            spent = products.count + self.width * (2 if self.minibatch else 1)
+            if self.complete or spent > max_matvecs:
+                return
+            anchor = self.rows
+            self._advance(images, 1.0)
+            if self.minibatch and not settled:
+                self._epoch(anchor, images)
+            if not settled:
+                yield
+
+    def _rayleigh_ritz(self) -> Array:
+        """Turn the rows into Ritz vectors, best first, and return their products."""
+        products, k = self.products, self.k
+        images = products(self.rows)
+        projection = host(images @ self.rows.T)
+        self.values, scores, coordinates = ranked((projection + projection.T) / 2, self.sides)
+        turn = products.array(coordinates.T)
+        self.rows, self.previous, images = turn @ self.rows, turn @ self.previous, turn @ images
+        errors = images[:k] - products.array(self.values[:k, None]) * self.rows[:k]
+        self.residuals = row_norms(products.xp, errors)
+        self.scale = max(self.scale, float(np.abs(self.values).max()))
+        self.far_end = min(self.far_end, float(scores[-1]))
+        if scores[:k].sum() < self.best - self.floor:  # the batches were too noisy for this rate
+            self.rate /= 2
+        self.best = float(scores[:k].sum())
+        return images
+
+    def _advance(self, images: Array, rate: float) -> None:
+        """One step, centred on the unwanted values so that the wanted ones dominate."""
+        products, last = self.products, float(self.values[-1])
+        centre = 0.0 if len(self.sides) == 2 else (last + self.sides[0] * self.far_end) / 2
+        unit = self.scale or 1.0
+        drag = self.momentum * ((last - centre) / unit) ** 2 / 4
+        rows = (images - centre * self.rows) / unit - drag * self.previous
+        if rate < 1:
+            resting = (1 - rate) * (self.values[:, None] - centre) / unit
+            rows = rate * rows + products.array(resting) * self.rows
+        orthonormal, triangle = products.xp.linalg.qr(rows.T)
+        if self.momentum:
+            self.previous = products.array(np.linalg.pinv(host(triangle).T, 1e-4)) @ self.rows
+        self.rows = orthonormal.T
+
+    def _epoch(self, anchor: Array, anchor_images: Array) -> None:
+        """A step per batch. A batch multiplies only what is new since the last full product."""
+        for batch in self.products.operator._minibatches():
+            overlap = self.rows @ anchor.T
+            news = self.products.uncounted(batch, self.rows - overlap @ anchor)
+            self._advance(overlap @ anchor_images + news, self.rate)
+        self.products.add(self.width)
+
+    def result(self) -> tuple[np.ndarray, Array, np.ndarray]:
+        """The values, the (k, P) vectors and the residuals."""
+        return self.values[: self.k], self.rows[: self.k], self.residuals
+
+    def state(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in (*_SCALARS, "rows", "previous")}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        for name in _SCALARS:
+            setattr(self, name, state[name])
+        self.rows, self.previous = map(self.products.array, (state["rows"], state["previous"]))

@@ -1,0 +1,160 @@
+"""What every algorithm starts from: checked products, seeded probes and safe norms."""
+
+import math
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from camber.base.errors import CamberError, InvalidArgument
+from camber.base.memory import require_fit
+from camber.base.progress import progress_bar
+from camber.linalg.arrays import (
+    convert,
+    detached,
+    epsilon,
+    finite_scalar,
+    itemsize,
+    to_numpy,
+    working_dtype,
+)
+from camber.linalg.dense import to_operator
+from camber.linalg.layout import Array
+from camber.linalg.operator import Operator
+
+# Sizes follow from a fixed budget, not from the free memory, so that every run and every rank
+# takes the same steps.
+_DEFAULT_BUDGET = 2**32
+_CHUNK_BYTES = 2**27
+_CHUNK_VECTORS = 32
+_PRIVATE_STREAM = 0x63616D62  # keeps probes apart from what a user draws with the same seed
+
+
+class Products:
+    """A square operator as an algorithm sees it: in float32 at least, counted and checked.
+
+    Vectors are rows here, (k, P), so that each is contiguous. As a context manager it shows
+    a progress bar.
+
+    Attributes:
+        count: The products so far.
+        rounding: The relative precision of a product.
+    """
+
+    def __init__(self, A: Any, label: str, *, seed: int = 0, symmetric: bool = True) -> None:
+        self.operator = A = to_operator(A)
+        if A.shape[0] != A.shape[1] or A.shape[0] == 0:
+            raise InvalidArgument(
+                f"{label} needs a square matrix that is not empty, not {A!r}. "
+                "For a rectangular one, use A.T @ A."
+            )
+        if symmetric and not A.symmetric:
+            raise InvalidArgument(
+                f"{label} needs a symmetric matrix, and {A!r} is not known to be one. "
+                "Use (A + A.T) / 2 or A.T @ A."
+            )
+        if isinstance(seed, bool) or not isinstance(seed, Integral) or seed < 0:
+            raise InvalidArgument(f"seed must be an integer that is not negative, not {seed!r}.")
+        self.xp, self.device, self.size = A.xp, A.device, A.shape[0]
+        self.dtype = working_dtype(A.xp, A.dtype)
+        self.rounding = epsilon(A.xp, A.dtype)
+        self.vector_bytes = self.size * itemsize(self.dtype)
+        self.width = max(1, min(_CHUNK_VECTORS, _CHUNK_BYTES // self.vector_bytes))
+        self.label, self.seed, self.count = label, int(seed), 0
+        self.expected: int | None = None
+        self._bar = progress_bar(False, label, None, "product")
+
+    def __enter__(self) -> "Products":
+        self._bar = progress_bar(self.operator._progress, self.label, self.expected, "product")
+        self._bar.__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._bar.__exit__(*exception)
+
+    def __call__(self, rows: Array) -> Array:
+        """The product with a (P,) vector, or with each row of a (k, P) array."""
+        product = self.uncounted(self.operator, rows)
+        self.add(1 if rows.ndim == 1 else rows.shape[0])
+        return product
+
+    def add(self, count: int) -> None:
+        self.count += count
+        self._bar.update(count)
+
+    def uncounted(self, operator: Operator, rows: Array) -> Array:
+        product = operator @ rows if rows.ndim == 1 else (operator @ rows.T).T
+        product = self.array(detached(product))
+        if not math.isfinite(float(self.xp.sum(product))):
+            raise CamberError(
+                f"A product with {self.operator!r} holds NaN or infinity. Look for them in the "
+                "model and the data, or use a wider dtype if it overflows."
+            )
+        return product
+
+    def array(self, values: Any) -> Array:
+        """Numbers or an array of any library, in the working type and on the device."""
+        values = values if hasattr(values, "dtype") else np.asarray(values)
+        return convert(values, self.xp, self.dtype, self.device)
+
+    def _generator(self, index: int) -> np.random.Generator:
+        return np.random.default_rng([_PRIVATE_STREAM, self.seed, index])
+
+    def normal(self, index: int) -> Array:
+        """A (P,) Gaussian vector, which depends on the seed and the index alone."""
+        return self.array(self._generator(index).standard_normal(self.size, dtype=np.float32))
+
+    def signs(self, indices: range) -> Array:
+        """A row of random signs for each index, which depends on the seed and that index alone."""
+        draws = [self._generator(index).bytes((self.size + 7) // 8) for index in indices]
+        packed = np.stack([np.frombuffer(draw, dtype=np.uint8) for draw in draws])
+        return self.array(np.unpackbits(packed, axis=1, count=self.size).view(np.int8) * 2 - 1)
+
+    def tolerance(self, tol: float | None) -> float:
+        """`tol`, checked, or the default for the operator's precision."""
+        if tol is None:
+            return {8: 1e-8, 4: 1e-4}.get(itemsize(self.operator.dtype), 2e-2)
+        if not 0 <= (tol := finite_scalar("tol", tol)) < 1:
+            raise InvalidArgument(f"tol is relative, so it must be in [0, 1), not {tol}.")
+        return tol
+
+    @property
+    def affordable(self) -> int:
+        """How many vectors the budget holds."""
+        return (self.operator._memory or _DEFAULT_BUDGET) // self.vector_bytes
+
+    def require_room(self, vectors: int, alternative: str) -> None:
+        require_fit(
+            f"{self.label}, with {vectors:,} vectors of {self.size:,} entries,",
+            vectors * self.vector_bytes,
+            alternative,
+            device=self.device,
+            budget=self.operator._memory,
+        )
+
+
+def host(array: Array) -> np.ndarray:
+    """A small array in float64, where the scalar work is done."""
+    return to_numpy(array).astype(np.float64)
+
+
+def dot(xp: Any, u: Array, v: Array) -> float:
+    """⟨u, v⟩ by pairwise summation, which stays accurate over millions of float32 entries."""
+    return float(xp.sum(u * v))
+
+
+def norm(xp: Any, vector: Array) -> float:
+    """The Euclidean norm, also where the squares would overflow or underflow."""
+    with np.errstate(over="ignore", under="ignore"):
+        squared = dot(xp, vector, vector)
+        if 1e-20 < squared < 1e36:
+            return math.sqrt(squared)
+        largest = float(xp.max(xp.abs(vector)))
+        if largest < 1e4 * float(xp.finfo(vector.dtype).smallest_normal):
+            return 0.0
+        scaled = vector / largest
+        return largest * math.sqrt(dot(xp, scaled, scaled))
+
+
+def row_norms(xp: Any, rows: Array) -> np.ndarray:
+    return np.array([norm(xp, row) for row in rows])
