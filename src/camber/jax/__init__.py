@@ -1,0 +1,22 @@
+"""Curvature for JAX: any function of a pytree of parameters. PyTorch is not imported."""
+
+from importlib.util import find_spec
+
+if find_spec("jax") is None:
+    raise ModuleNotFoundError("camber.jax needs JAX: pip install 'camber[jax]'.", name="jax")
+
+from camber.jax.collection import collect
+from camber.jax.objective import Objective
+from camber.jax.operators import GGN, EmpiricalFisher, Hessian
+from camber.jax.second_order import fisher_diag, hessian_diag, hvp
+
+__all__ = [
+    "GGN",
+    "EmpiricalFisher",
+    "Hessian",
+    "Objective",
+    "collect",
+    "fisher_diag",
+    "hessian_diag",
+    "hvp",
+]

@@ -1,0 +1,65 @@
+"""Pytrees of parameters as named leaves and as flat vectors."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from camber.base.errors import InvalidArgument
+
+PyTree = Any
+Leaves = list[jax.Array]
+
+
+def named_leaves(params: PyTree) -> dict[str, jax.Array]:
+    """The leaves by dotted path, in the order of `ravel_pytree`."""
+    paths = jax.tree.leaves_with_path(params)
+    names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in paths]
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    if repeated:
+        raise InvalidArgument(f"Two parameters have the path {repeated[0]!r}. Rename one.")
+    if not names:
+        raise InvalidArgument("params holds no array.")
+    leaves = {}
+    for name, (_, leaf) in zip(names, paths, strict=True):
+        kind = getattr(leaf, "dtype", type(leaf).__name__)
+        if not isinstance(leaf, float) and not (hasattr(leaf, "dtype") and is_real(leaf)):
+            raise InvalidArgument(
+                f"The parameter {name!r} is of type {kind}, not a real floating-point array. "
+                "Take it out of params and let the function close over it."
+            )
+        leaves[name or "params"] = snapshot(leaf)
+    return leaves
+
+
+def is_real(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.floating)
+
+
+def snapshot(array: Any) -> jax.Array:
+    """A JAX array that later writes to `array` do not reach."""
+    return array if isinstance(array, jax.Array) else jnp.array(array)
+
+
+def widen(tree: PyTree) -> PyTree:
+    """In float32 at least, which is what every sum is taken in."""
+    return jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), tree)
+
+
+def ravel(leaves: Sequence[jax.Array]) -> jax.Array:
+    return jnp.concatenate([jnp.ravel(leaf) for leaf in leaves])
+
+
+def unravel(vector: jax.Array, like: Sequence[jax.Array]) -> Leaves:
+    """A flat vector in the shapes and types of `like`."""
+    parts = jnp.split(vector, list(accumulate(leaf.size for leaf in like))[:-1])
+    return [x.reshape(leaf.shape).astype(leaf.dtype) for x, leaf in zip(parts, like, strict=True)]
+
+
+def signature(tree: PyTree) -> tuple[Any, ...]:
+    """What a compiled function is specialised to."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, *((jnp.shape(leaf), jnp.result_type(leaf)) for leaf in leaves)
