@@ -14,6 +14,7 @@ from camber.jax.trees import Leaves, widen
 
 WORKSPACE = 2**25  # bytes for the columns in flight; more falls out of the cache and is no faster
 _LARGEST_ROOT = 1024  # outputs of one sample up to which the loss Hessian is decomposed
+_LONGEST_UNROLLED = 16  # XLA's CPU convolutions are several times slower inside a loop
 
 
 def _matrix_diagonal(linear: Linear, like: jax.Array, workspace: int) -> jax.Array:
@@ -92,7 +93,8 @@ def diag_ggn(
             value = term(index) if per_sample else jax.lax.psum(term(index), "samples")
             return jax.tree.map(jnp.add, total, value)
 
-        total = jax.lax.fori_loop(0, count, add, widen([jnp.zeros_like(p) for p in params]))
+        zeros = widen([jnp.zeros_like(leaf) for leaf in params])
+        total = jax.lax.fori_loop(0, count, add, zeros, unroll=count <= _LONGEST_UNROLLED)
         return [leaf / (samples or 1) for leaf in total]
 
     rows = each_sample(of_sample, batch)

@@ -53,7 +53,7 @@ class _Curvature(Operator):
         shapes, expected = [jnp.shape(leaf) for leaf in leaves], list(layout.shapes.values())
         if shapes == expected:
             product = super().__matmul__(ravel(leaves))
-            return structure.unflatten(layout.unflatten(product).values())
+            return jax.tree.unflatten(structure, layout.unflatten(product).values())
         if leaves[0] is other:  # params is one bare array, and these are flat vectors
             return super().__matmul__(other)
         raise InvalidArgument(f"The pytree has shapes {shapes}; the parameters have {expected}.")

@@ -34,8 +34,10 @@ def hvp(loss: ScalarLoss, v: PyTree, params: PyTree, inputs: Any, targets: Any) 
         raise InvalidArgument(
             f"v must have shape ({size},) or be a pytree like params; its shapes are {shapes}."
         )
-    gradient = jax.grad(lambda point: loss(structure.unflatten(point), inputs, targets))
-    return structure.unflatten(jax.jvp(gradient, [leaves], [unravel(ravel(parts), leaves)])[1])
+    gradient = jax.grad(lambda point: loss(jax.tree.unflatten(structure, point), inputs, targets))
+    return jax.tree.unflatten(
+        structure, jax.jvp(gradient, [leaves], [unravel(ravel(parts), leaves)])[1]
+    )
 
 
 def hessian_diag(loss: ScalarLoss, params: PyTree, inputs: Any, targets: Any) -> jax.Array:
@@ -52,7 +54,9 @@ def hessian_diag(loss: ScalarLoss, params: PyTree, inputs: Any, targets: Any) ->
     """
     leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, params))
     return ravel(
-        hessian_diagonal(lambda point: loss(structure.unflatten(point), inputs, targets), leaves)
+        hessian_diagonal(
+            lambda point: loss(jax.tree.unflatten(structure, point), inputs, targets), leaves
+        )
     )
 
 

@@ -20,7 +20,7 @@ from camber.jax.passes import Passes, add, divide
 from camber.jax.trees import Leaves
 
 STATISTICS = (SampleSquaredNorms, ClippedGradient, SecondMoment, Variance)
-PIECE = 64  # samples whose gradients exist at once; more is no faster
+PIECE = 16  # samples whose gradients exist at once; more falls out of the cache
 
 
 class _Spread(NamedTuple):
