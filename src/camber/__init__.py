@@ -26,7 +26,7 @@ _HOMES = {
         "ClippedGradient", "SecondMoment", "Variance", "DiagGGN", "SqrtGGN", "DiagHessian",
         "KFAC", "KFLR", "KFRA", "EKFAC",
     ],
-    "base.storage": ["save", "load"],
+    "linalg.saving": ["save", "load"],
     "linalg.function_operator": ["as_operator"],
     "linalg.eigen": ["eigh"],
     "linalg.estimators": ["trace", "diagonal"],

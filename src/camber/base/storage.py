@@ -9,6 +9,7 @@ import math
 import os
 import uuid
 from collections.abc import Callable, Mapping
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -83,6 +84,7 @@ def read(path: str | os.PathLike[str], codecs: Mapping[str, Codec] | None = None
             length = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(length))
 
+            @cache  # an array that was stored once for several places is shared again
             def fetch(key: str, library: str) -> Any:
                 start, end = header[key]["data_offsets"]
                 file.seek(8 + length + start)

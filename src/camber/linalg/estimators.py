@@ -16,7 +16,7 @@ from camber.linalg.layout import Array
 from camber.linalg.products import Products, norm
 from camber.linalg.results import Estimate
 
-_WORK_VECTORS = 10
+_WORK_VECTORS = 12
 _LEAST_SKETCH = 4
 _LEAST_MIXED = 8  # fewer samples do not tell their own variance well enough to be weighted by it
 
@@ -125,22 +125,22 @@ def _sample(
         probes = products.signs(chunk)
         images = products(probes)
         plain.add(reduce(probes * images))
-        for image in images:
-            basis.extend(image, products.rounding * norm(xp, image))
+        for i in range(len(chunk)):
+            basis.extend(images[i], products.rounding * norm(xp, images[i]))
 
     # With Π the projection on the basis and Q = I − Π, a symmetric A is AΠ + ΠAQ + QAQ, whose
     # first two terms follow from the products with the basis. Any other A is AΠ + AQ.
     known: Array = 0.0
     for chunk in _chunks(0, basis.count, width):
-        rows = basis.rows(chunk.start, chunk.stop)
-        images = products(rows)
+        probes = basis.rows(chunk.start, chunk.stop)
+        images = products(probes)
         images = images + basis.project_out(images) if symmetric else images
-        known = known + xp.sum(reduce(rows * images), axis=0)
+        known = known + xp.sum(reduce(probes * images), axis=0)
     for chunk in _chunks(products.count, matvecs, width):
         probes = products.signs(chunk)
         images = products(basis.project_out(probes))
         deflated.add(reduce(probes * (basis.project_out(images) if symmetric else images)))
-    del basis
+    del basis, probes, images
 
     value, error = known + deflated.value, deflated.error()
     if plain.count >= _LEAST_MIXED and (spread := norm(xp, error)):

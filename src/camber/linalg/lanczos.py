@@ -8,6 +8,7 @@ a missing eigenvector is brought in.
 
 import math
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from camber.linalg.layout import Array
 from camber.linalg.products import Products, dot
 
 _ASYMMETRY_REFUSED = 0.05
+_FINEST = 0.1
 
 
 class Ritz(NamedTuple):
@@ -66,35 +68,39 @@ class Lanczos:
 
     def run(self, max_matvecs: int) -> Iterator[None]:
         """Iterate. It yields wherever `state` is enough to go on."""
-        products, settled = self.products, False
+        products, basis, settled = self.products, self.basis, False
         while self.multiplied < products.size:
             ritz = self._ritz()
             pending = self._pending(ritz)
             direction = None if pending is None else ritz.couplings[:, pending]
-            if pending is None and self.multiplied >= self.k:
-                kept, limits = self._deflation(ritz)
-                # One converged step proves little: a lone outlier may appear only in the next.
-                if not limits and (settled or self.multiplied == self.basis.count):
-                    break
-                if limits:
-                    self._restart(ritz, kept)
-                    self.draws += 1
-                    start = products.normal(self.draws)
-                    found = find_beyond(self.basis, len(kept), start, limits, max_matvecs)
-                    if found is True:
-                        break
-                    if found is False or not self._make_room(2):
-                        return
-                    direction = self.basis.extend(found)[self.multiplied :]
-                settled = not limits
-            else:
+            # Where the basis can hold the whole space, finishing it is the cheapest proof.
+            if pending is not None or self.multiplied < self.k or basis.capacity == products.size:
                 settled = False
+            elif (plan := self._deflation(ritz))[1]:
+                found = self._search(ritz, *plan, max_matvecs)
+                if found is True:
+                    break
+                if found is False or not self._make_room(2):
+                    return
+                direction, settled = basis.extend(found)[self.multiplied :], False
+            elif settled or self.multiplied == basis.count:
+                break
+            else:
+                settled = True  # one step more, as a lone outlier may appear only in that
             if products.count >= max_matvecs or not self._make_room(1):
                 return
             self._step(direction)
             if not settled:
                 yield
         self.complete = True
+
+    def _search(
+        self, ritz: Ritz, kept: list[int], limits: dict[int, float], max_matvecs: int
+    ) -> Array | bool:
+        self._restart(ritz, kept)
+        self.draws += 1
+        start, threshold = self.products.normal(self.draws), ritz.scores[self.k - 1] + self.goal
+        return find_beyond(self.basis, len(kept), start, float(threshold), limits, max_matvecs)
 
     @property
     def floor(self) -> float:
@@ -113,7 +119,10 @@ class Lanczos:
 
     def _pending(self, ritz: Ritz) -> int | None:
         """The best pair that needs more work."""
-        k, unconverged = self.k, ritz.residuals > self.goal
+        # A neighbour at a distance d hides behind a residual ρ with probability about ρ / d.
+        # Small eigenvalues tend to lie closer together, so they are converged further.
+        sizes = np.maximum(np.abs(ritz.values), _FINEST * self.scale)
+        k, unconverged = self.k, ritz.residuals > np.maximum(self.tol * sizes, self.floor)
         watched = list(range(min(k, self.multiplied)))
         if len(self.sides) == 2 and self.multiplied > k:
             # The next pair at either end may still overtake the last wanted one.
@@ -193,7 +202,7 @@ class Lanczos:
                 continue
             target = limit = last + 2 * self.goal if self.warm else copies.min()
             others = [i for i in range(k, len(values)) if values[i] == ritz.scores[i]]
-            for i, following in zip(others, others[1:], strict=False):
+            for i, following in pairwise(others):
                 loss = ritz.residuals[i] ** 2 / (target - values[i]) if target > values[i] else 0
                 if limit - loss < last + self.goal or loss > values[i] - values[following]:
                     break

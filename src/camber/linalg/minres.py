@@ -8,6 +8,8 @@ from camber.linalg.arrays import epsilon
 from camber.linalg.conjugate_gradients import Function, Iterate, Systems, preconditioned, ratio
 from camber.linalg.layout import Array
 
+_STEPS_PER_CHECK = 10
+
 
 def minres(
     multiply: Function, b: Array, *, tol: Any, max_steps: int, precondition: Function | None = None
@@ -21,17 +23,18 @@ def minres(
     lengths = systems.norms(b)
     following = times(ratio(1.0, lengths), b)
     z, squares = preconditioned(systems, precondition, following)
-    beta = remainder = np.sqrt(squares)
+    beta = remainder = initial = np.sqrt(squares)
     goal, active = tol * beta, (beta > 0) & (tol < 1)
     x = current = direction = older_direction = systems.xp.zeros_like(b)
     cosine = older_cosine = np.ones_like(beta)
-    sine = older_sine = above = scale = np.zeros_like(beta)
+    sine = older_sine = above = scale = size = np.zeros_like(beta)
     steps = 0
     while active.any() and steps < max_steps:
         inverse = ratio(1.0, beta, active)
         previous, current = current, times(inverse, following)
         v = current if precondition is None else times(inverse, z)
-        following = multiply(v) - times(above, previous)
+        product = multiply(v)
+        following = product - times(above, previous)
         alpha = systems.dots(v, following)
         following = following - times(alpha, current)
         z, squares = preconditioned(systems, precondition, following)
@@ -51,5 +54,9 @@ def minres(
         x = x + times(cosine * remainder, direction)
         remainder, above = -sine * remainder, beta
         active &= np.abs(remainder) > goal
+        if steps % _STEPS_PER_CHECK == 0:
+            # Once the rounding error of A x exceeds the residual, further steps gain nothing.
+            size = np.maximum(size, ratio(systems.norms(product), systems.norms(v)))
+            active &= rounding * size * systems.norms(x) < np.abs(ratio(remainder, initial))
         steps += 1
     return Iterate(times(lengths, x), steps, np.zeros_like(active))

@@ -91,7 +91,8 @@ class Power:
     def _advance(self, images: Array, rate: float) -> None:
         """One step, centred on the unwanted values so that the wanted ones dominate."""
         products, last = self.products, float(self.values[-1])
-        centre = 0.0 if len(self.sides) == 2 else (last + self.sides[0] * self.far_end) / 2
+        # Short of the middle, so that the guards settle at the near end of the unwanted values.
+        centre = 0.0 if len(self.sides) == 2 else 0.4 * last + 0.6 * self.sides[0] * self.far_end
         unit = self.scale or 1.0
         drag = self.momentum * ((last - centre) / unit) ** 2 / 4
         rows = (images - centre * self.rows) / unit - drag * self.previous

@@ -142,7 +142,7 @@ class Density:
 
             ax = pyplot.subplots(layout="constrained")[1]
         # Tails far below the smallest bump would stretch the axis over hundreds of decades.
-        lowest = np.interp(to_numpy(self.nodes), grid, heights).min() / 10
+        lowest = np.interp(to_numpy(self.nodes), grid, heights).min() / 100
         ax.plot(grid, np.maximum(heights, max(lowest, 1e-12 * heights.max())), **style)
         ax.set(xlabel="Eigenvalue", ylabel="Density", yscale="log")
         return ax

@@ -1,0 +1,83 @@
+"""Results and Kronecker operators in files."""
+
+from dataclasses import asdict
+from os import PathLike
+from typing import Any
+
+from camber.base import storage
+from camber.base.errors import InvalidArgument
+from camber.base.storage import Codec
+from camber.linalg.kronecker import KroneckerOperator
+from camber.linalg.kronecker_block import Arrangement, KroneckerBlock, Run
+from camber.linalg.layout import Layout
+from camber.linalg.results import Density, Eigenpairs, Estimate, Solution
+
+
+def save(path: str | PathLike[str], result: Any) -> None:
+    """Write a result to a safetensors file, atomically and without pickle.
+
+    Args:
+        path: The file. One that exists is replaced once the new one is complete.
+        result: An array, the result of an algorithm or of `collect`, a Kronecker operator, or
+            dicts, lists and tuples of those and of plain numbers and strings.
+    """
+    if not isinstance(path, str | PathLike):
+        raise InvalidArgument(f"The path comes first in save, not a {type(path).__name__}.")
+    storage.write(path, result, _CODECS)
+
+
+def load(path: str | PathLike[str]) -> Any:
+    """Read what `save` wrote. Nothing in the file is executed.
+
+    Arrays return in their own library and dtype: PyTorch's on the CPU, JAX's on its default
+    device. A truncated, foreign or newer file is refused.
+    """
+    return storage.read(path, _CODECS)
+
+
+def _kronecker_fields(K: KroneckerOperator) -> dict[str, Any]:
+    blocks = [
+        {
+            "run": asdict(part.run),
+            "bias": part.bias and asdict(part.bias),
+            "arrangement": part.arrangement and asdict(part.arrangement),
+            "output": part.output.array,
+            "input": part.input and part.input.array,
+            "eigenvalues": part.eigenvalues,
+            # Refitted eigenvalues belong to these very bases, and another decomposition may
+            # choose others where a factor has a repeated eigenvalue.
+            "bases": None if part.eigenvalues is None else [side.eigen for side in part.sides],
+        }
+        for part in K.parts
+    ]
+    return {"shapes": K.layout.shapes, "blocks": blocks}
+
+
+def _kronecker(shapes: dict[str, Any], blocks: list[dict[str, Any]]) -> KroneckerOperator:
+    parts = []
+    for block in blocks:
+        part = KroneckerBlock(
+            Run(**block["run"]),
+            block["output"],
+            block["input"],
+            arrangement=block["arrangement"] and Arrangement(**block["arrangement"]),
+            bias=block["bias"] and Run(**block["bias"]),
+        )
+        parts.append(
+            part if block["eigenvalues"] is None else part.with_eigenvalues(block["eigenvalues"])
+        )
+    K = KroneckerOperator(Layout(shapes), parts)
+    for part, block in zip(K.parts, blocks, strict=True):
+        for side, decomposition in zip(part.sides, block["bases"] or (), strict=False):
+            side.eigen = decomposition
+    return K
+
+
+# The tags and the names of the fields are the file format. They never change.
+_CODECS = {
+    "eigenpairs": Codec(Eigenpairs, vars, Eigenpairs),
+    "estimate": Codec(Estimate, vars, Estimate),
+    "density": Codec(Density, vars, Density),
+    "solution": Codec(Solution, vars, Solution),
+    "kronecker": Codec(KroneckerOperator, _kronecker_fields, _kronecker),
+}
