@@ -61,6 +61,7 @@ class KroneckerBlock:
         input_factor: A, of shape (G, I, I), or its diagonal (G, I). With `None` the block is B.
         arrangement: How the run becomes (G, O, I). Default: a plain reshape.
         bias: Entries that form the last of the I columns.
+        input_root: An R of shape (G, r, I) with A = RᵀR, where one is at hand.
     """
 
     def __init__(
@@ -71,10 +72,11 @@ class KroneckerBlock:
         *,
         arrangement: Arrangement | None = None,
         bias: Run | None = None,
+        input_root: Array | None = None,
     ) -> None:
         self.run, self.arrangement, self.bias = run, arrangement, bias
         self.output = Factor(output_factor)
-        self.input = None if input_factor is None else Factor(input_factor)
+        self.input = None if input_factor is None else Factor(input_factor, root=input_root)
         self.eigenvalues: Array | None = None  # (G, O, I), in place of the factors' products
         self.xp = self.output.xp
         groups, rows, columns = self.shape
@@ -192,6 +194,8 @@ class KroneckerBlock:
         """The product with (…, G, O, I)."""
         if self.eigenvalues is not None:
             return self.from_eigenbasis(self.to_eigenbasis(matrices) * self.eigenvalues)
+        if self.input is not None and (root := self.input.root) is not None:
+            return multiply(root.mT, _sandwich(self.output.array, matrices, root), -1)
         return _sandwich(self.output.array, matrices, self.input.array if self.input else None)
 
     def diagonal(self) -> Array:

@@ -27,9 +27,15 @@ class Factor:
     Args:
         array: The entries.
         multiple_of: A factor and a number whose product this is, to share its decomposition.
+        root: An R of shape (G, r, n) whose RᵀR this is. A thin one makes products cheaper.
     """
 
-    def __init__(self, array: Array, multiple_of: "tuple[Factor, float] | None" = None) -> None:
+    def __init__(
+        self,
+        array: Array,
+        multiple_of: "tuple[Factor, float] | None" = None,
+        root: Array | None = None,
+    ) -> None:
         if array.ndim != 2 and (array.ndim != 3 or array.shape[1] != array.shape[2]):
             raise InvalidArgument(
                 f"A Kronecker factor has shape (G, n, n) or (G, n), not {tuple(array.shape)}."
@@ -39,6 +45,7 @@ class Factor:
         self.groups, self.width = array.shape[:2]
         self.is_diagonal = array.ndim == 2
         self._multiple_of = multiple_of
+        self.root = root if root is not None and 2 * root.shape[1] < self.width else None
 
     @property
     def noise(self) -> float:

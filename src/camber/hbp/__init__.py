@@ -1,0 +1,5 @@
+"""Hessian backpropagation (Dangel, Harmeling and Hennig 2020): curvature, module by module."""
+
+from camber.hbp.step import backward_hessian
+
+__all__ = ["backward_hessian"]

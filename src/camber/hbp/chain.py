@@ -1,0 +1,212 @@
+"""A forward pass as a chain of stages, found in its autograd graph.
+
+The input and the output of each module are candidates for a cut. One becomes a cut if all that
+came before it reaches the result through it alone. So code between modules is a stage too, and a
+skip connection or a reused weight lies inside one stage, where autograd accounts for it.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+from torch import Tensor, nn
+from torch.jit import ScriptModule
+
+from camber.base.errors import CamberError
+from camber.hbp.derivatives import Derivative, Port
+from camber.objective.nodes import is_custom
+
+_LAYERS = (
+    *(nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
+
+
+@dataclass
+class Call:
+    """One call of a module. `input` is the value that it saw, kept for the layers only."""
+
+    name: str
+    module: nn.Module
+    source: Port | None
+    input: Tensor | None
+    output: Port | None = None
+
+
+@dataclass
+class Stage:
+    """z = f(x, θ) between two cuts.
+
+    Attributes:
+        source: x, or `None` where nothing before this stage has a derivative.
+        output: z.
+        call: The innermost module call that computes just this stage, if there is one.
+        params: The chosen parameters that it uses, and no other stage does.
+        opaque: Whether it holds a custom `autograd.Function`.
+    """
+
+    source: Port | None
+    output: Port
+    call: Call | None
+    params: dict[str, Tensor] = field(default_factory=dict)
+    opaque: bool = False
+
+    def __post_init__(self) -> None:
+        self.leaves = {name: Port.of(parameter) for name, parameter in self.params.items()}
+
+    @property
+    def label(self) -> str:
+        if self.call is not None:
+            kind = type(self.call.module).__name__
+            return f"{kind} {self.call.name!r}" if self.call.name else kind
+        if self.params:
+            return f"the code that uses {', '.join(self.params)}"
+        return f"the code that ends in {self.output.edge.node.name()}"
+
+    @cached_property
+    def layer(self) -> Any:
+        """The module, if this stage is a stock linear map, convolution or embedding."""
+        if self.call is None or self.call.input is None:
+            return None
+        module: Any = self.call.module
+        own = (module.weight, getattr(module, "bias", None))
+        is_own = all(any(p is q for q in own) for p in self.params.values())
+        return module if is_own and own[0] is not own[1] else None
+
+    @property
+    def layer_input(self) -> Any:
+        """The tensor that `layer` saw."""
+        return self.call and self.call.input
+
+    @cached_property
+    def in_input(self) -> Derivative:
+        assert self.source is not None
+        return self._derivative(self.source, self.label)
+
+    def in_parameter(self, name: str) -> Derivative:
+        label = f"{name} in {self.label}" if self.call else self.label
+        return self._derivative(self.leaves[name], label)
+
+    def _derivative(self, source: Port, label: str) -> Derivative:
+        affine = self.layer is not None
+        return Derivative(self.output, source, label, affine=affine, opaque=self.opaque)
+
+
+def _port(value: object) -> Port | None:
+    return Port.of(value) if isinstance(value, Tensor) and value.requires_grad else None
+
+
+def _is_layer(module: nn.Module) -> bool:
+    forward = getattr(module.forward, "__func__", None)
+    is_stock = any(isinstance(module, kind) and forward is kind.forward for kind in _LAYERS)
+    return is_stock and "weight" in module._parameters
+
+
+@contextmanager
+def recording(model: nn.Module) -> Iterator[list[Call]]:
+    """Collect the calls of a model's modules, inner ones first. Its results do not change."""
+    names = {module: name for name, module in model.named_modules()}
+    running: list[Call] = []
+    finished: list[Call] = []
+
+    def enter(module: nn.Module, args: tuple, kwargs: dict) -> None:
+        given = [*args, *kwargs.values()]
+        first = given[0] if given else None
+        keep = len(given) == 1 and isinstance(first, Tensor) and _is_layer(module)
+        value = given[0].detach() if keep else None
+        running.append(Call(names[module], module, _port(first), value))
+
+    def leave(module: nn.Module, args: tuple, output: Any) -> Any:
+        while (call := running.pop()).module is not module:
+            pass  # a call whose exception the model caught
+        if call.input is not None and output._base is not None:
+            output = output.clone()  # an in-place activation would drop a view from the graph
+        call.output = _port(output)
+        finished.append(call)
+        return output
+
+    with ExitStack() as hooks:
+        for module, name in names.items():
+            # A scripted module takes no hooks, and a parametrization's output is no activation.
+            if not isinstance(module, ScriptModule) and "parametrizations" not in name.split("."):
+                hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+                hooks.enter_context(module.register_forward_hook(leave, prepend=True))
+        yield finished
+
+
+def find_stages(
+    calls: list[Call], source: Port | None, output: Port, params: Mapping[str, Tensor]
+) -> list[Stage]:
+    """Cut the graph from `source` to `output` wherever a module's input or output allows it.
+
+    Without a `source`, the chain starts at the first stage that uses one of `params`.
+    """
+    order = _upstream(output.edge.node, set())
+    if any(type(node).__name__ == "CheckpointFunctionBackward" for node in order):
+        raise CamberError(
+            "Reentrant checkpointing hides modules from autograd. Use use_reentrant=False."
+        )
+    used = {edge for node in order for edge in node.next_functions}
+    ports = {port.key: port for call in calls for port in (call.source, call.output) if port}
+    inner = [
+        port
+        for key, port in ports.items()
+        if key in used and key[0].next_functions and (source is None or key != source.key)
+    ]
+    inner.sort(key=lambda port: port.edge.node._sequence_nr())
+    cuts = [source, *_unbypassed(source, inner, output), output]
+
+    seen = set() if source is None else {source.edge.node}
+    names = {Port.of(p).edge.node: name for name, p in params.items() if p.requires_grad}
+    spanning = {_span(call.source, call.output): call for call in reversed(calls)}
+    stages: list[Stage] = []
+    for start, end in pairwise(cuts):
+        assert end is not None
+        nodes = _upstream(end.edge.node, seen)
+        own = {names[node]: params[names[node]] for node in nodes if node in names}
+        opaque = any(map(is_custom, nodes))
+        if stages or own or source is not None:
+            call = spanning.get(_span(start, end))
+            stages.append(Stage(start if stages else source, end, call, own, opaque))
+    return stages
+
+
+def _span(*ports: Port | None) -> tuple:
+    return tuple(port and port.key for port in ports)
+
+
+def _upstream(root: Any, seen: set) -> list[Any]:
+    """The nodes that lead to `root` and are not yet in `seen`, each after its own inputs."""
+    order, stack = [], [(root, False)]
+    while stack:
+        node, is_done = stack.pop()
+        if is_done:
+            order.append(node)
+        elif node is not None and node not in seen:
+            seen.add(node)
+            stack += [(node, True), *((parent, False) for parent, _ in node.next_functions)]
+    return order
+
+
+def _unbypassed(source: Port | None, candidates: list[Port], output: Port) -> list[Port]:
+    """The candidates, oldest first, that no edge of the graph leads around."""
+    seen = set() if source is None else {source.edge.node}
+    first_needed_by: dict[Any, int] = dict.fromkeys(seen, 0)
+    for i, port in enumerate([*candidates, output]):
+        first_needed_by.update(dict.fromkeys(_upstream(port.edge.node, seen), i))
+    bypassed = {
+        i
+        for node, stop in first_needed_by.items()
+        for edge in node.next_functions
+        for i in range(first_needed_by.get(edge[0], stop), stop)
+        if edge != candidates[i].key
+    }
+    # Two outputs of one node are needed together, though no edge lies between them.
+    return [
+        port
+        for i, port in enumerate(candidates)
+        if i not in bypassed and first_needed_by[port.edge.node] == i
+    ]

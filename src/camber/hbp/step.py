@@ -1,0 +1,212 @@
+"""One step of Hessian backpropagation, through a module, a Sequential or a loss."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from camber.base.errors import CamberError, InvalidArgument
+from camber.hbp.averaged import Averaged
+from camber.hbp.chain import Stage, find_stages, recording
+from camber.hbp.derivatives import Port
+from camber.hbp.factors import Factors
+from camber.hbp.operators import BackpropagatedHessian, Options, sub_blocks
+from camber.hbp.recursion import Exact, Message, backpropagate
+from camber.linalg.block_diagonal import BlockDiagonal
+from camber.linalg.dense import Dense, to_operator
+from camber.linalg.function_operator import FunctionOperator
+from camber.linalg.layout import Layout
+from camber.linalg.operator import Operator
+from camber.objective.isolation import isolated, recording_gradients
+from camber.objective.parameters import Fingerprint
+from camber.objective.substitutes import differentiable
+
+_LINKS = ((nn.LogSoftmax, nn.NLLLoss), (nn.Sigmoid, nn.BCELoss))
+
+
+@dataclass(frozen=True)
+class Step:
+    """What `backward_hessian` returns.
+
+    Attributes:
+        input: The Hessian in the input. It is `None` for an input of integers.
+        input_gradient: The gradient in the input, where the output's was known.
+        params: The block of each parameter that requires grad, by name.
+    """
+
+    input: Operator | None
+    input_gradient: Tensor | None
+    params: dict[str, Operator]
+
+
+def backward_hessian(
+    module: nn.Module | Callable[..., Tensor],
+    x: Tensor,
+    output_hessian: Any = None,
+    *,
+    output_gradient: Tensor | None = None,
+    target: Any = None,
+    residual: str = "exact",
+    average_input: str | None = None,
+    average_params: str | None = None,
+    split: int = 1,
+) -> Step:
+    """The Hessians in a module's input and parameters, from the Hessian in its output.
+
+    For z = module(x), with Jacobian K and δ = ∂loss/∂z, it is Kᵀ H K + Σₖ δₖ ∇²zₖ. The second
+    term is the residual. Steps chain: `.input` and `.input_gradient` of one are
+    `output_hessian` and `output_gradient` of the one before it.
+
+    Args:
+        module: Any module or function of one tensor; a loss; or a Sequential that ends in one.
+        x: Its input, with the samples along axis 0.
+        output_hessian: A symmetric matrix, an operator, or a function of a flat vector. It is
+            over the flattened batch or, with averages, over one sample's features.
+        output_gradient: δ. Only residuals and `.input_gradient` need it.
+        target: The second argument of a loss. A loss needs neither output argument, and its own
+            Hessian is kept whatever `residual` says.
+        residual: `"exact"` gives the Hessian and `"zero"` the GGN. `"clip"` and `"abs"` remove
+            or flip the negative entries of each module's residual, which must be elementwise.
+        average_input: `None` is exact and matrix-free. Otherwise Hessians are dense and summed
+            over the batch, and a module maps H to meanₙ KₙᵀHKₙ (`"outer"`) or K̄ᵀHK̄ (`"mean"`).
+        average_params: The same for the blocks. If one average is given, the other defaults to
+            `"outer"`.
+        split: Cut each block by output rows into at most this many independent sub-blocks.
+    """
+    options = Options(residual, average_input, average_params, split)
+    if not isinstance(x, Tensor) or x.is_complex() or x.numel() == 0:
+        raise InvalidArgument("x must be a real tensor that is not empty.")
+    root = module if isinstance(module, nn.Module) else nn.Module()
+    params: dict[str, Tensor] = {n: p for n, p in root.named_parameters() if p.requires_grad}
+    is_loss = output_hessian is None
+    if is_loss and output_gradient is not None:
+        raise InvalidArgument("output_gradient needs an output_hessian. A loss takes neither.")
+
+    rules = options.rules(len(x) if x.ndim else 1)
+    with recording_gradients():
+        body, loss = _stages(module, root, x, target, params, is_loss)
+        if is_loss:
+            message = _through_loss(loss, rules, residual)
+        else:
+            message = _message(output_hessian, output_gradient, body[-1], rules)
+        message = backpropagate(body, message, rules, residual)
+
+    check = Fingerprint(root).require_unchanged if list(root.parameters()) else _nothing_to_check
+    blocks = {}
+    for name, parameter in params.items():
+        block, shape = message.blocks.get(name, torch.zeros_like), tuple(parameter.shape)
+        if not isinstance(block, Factors):
+            block = BackpropagatedHessian(block, parameter, check, name)
+        parts = sub_blocks(block, shape, split)
+        blocks[name] = parts[0] if len(parts) == 1 else BlockDiagonal(parts, Layout({name: shape}))
+    if not x.is_floating_point():
+        return Step(None, None, blocks)
+    gradient = None if message.gradient is None else message.gradient.view(x.shape)
+    if options.is_exact:
+        return Step(BackpropagatedHessian(message.hessian, x, check), gradient, blocks)
+    return Step(Dense(message.hessian, symmetric=True), gradient, blocks)
+
+
+def _nothing_to_check() -> None:
+    return None
+
+
+def _stages(
+    module: Any, root: nn.Module, x: Tensor, target: Any, params: dict[str, Tensor], is_loss: bool
+) -> tuple[list[Stage], list[Stage]]:
+    """Run the module. The first list ends where the loss begins, and the second is the loss."""
+    *layers, last = _members(module) if is_loss and target is not None else [module]
+    link = []
+    if layers and any(isinstance(layers[-1], a) and isinstance(last, b) for a, b in _LINKS):
+        link = [layers.pop()]
+    with isolated(root), differentiable(twice=True), recording(root) as calls:
+        value = x.detach().clone()
+        if x.is_floating_point():
+            value = value.requires_grad_().clone()  # no leaf, so that it can be changed in place
+        source = boundary = Port.of(value) if value.requires_grad else None
+        for layer in layers:
+            value = layer(value)
+            boundary = Port.of(value) if getattr(value, "requires_grad", False) else None
+        is_separable = isinstance(value, Tensor)
+        for layer in link:
+            value = layer(value)
+        value = last(value) if target is None else last(value, _ordinary(target))
+    if not isinstance(value, Tensor) or not value.requires_grad:
+        raise CamberError(
+            f"{type(module).__name__} must return one tensor that depends differentiably on its "
+            "input or parameters. Wrap it in a module that does."
+        )
+    if is_loss and value.numel() != 1:
+        raise InvalidArgument(
+            f"The output has shape {tuple(value.shape)}, so output_hessian is needed. Only a "
+            "scalar loss does without."
+        )
+    stages = find_stages(calls, source, Port.of(value), params)
+    if not is_loss:
+        return stages, []
+    ends = [stage.output.key for stage in stages]
+    if not is_separable or (boundary and boundary.key not in [*ends, source and source.key]):
+        raise CamberError(
+            "The modules before the loss must hand it one tensor and share no parameter with it."
+        )
+    count = ends.index(boundary.key) + 1 if boundary and boundary.key in ends else 0
+    tail = stages[count:]
+    own = {name: p for stage in tail for name, p in stage.params.items()}
+    opaque = any(stage.opaque for stage in tail)
+    call = tail[0].call if len(tail) == 1 else None
+    return stages[:count], [Stage(tail[0].source, tail[-1].output, call, own, opaque)]
+
+
+def _members(module: Any) -> list[Any]:
+    """The modules of a Sequential, whose last one is opened too if it is a Sequential."""
+    if getattr(type(module), "forward", None) is not nn.Sequential.forward or len(module) == 0:
+        return [module]
+    return [*list(module)[:-1], *_members(module[-1])]
+
+
+def _ordinary(value: Any) -> Any:
+    """A tensor that autograd may save, and that the user cannot change afterwards."""
+    return value.detach().clone() if isinstance(value, Tensor) else value
+
+
+def _through_loss(loss: list[Stage], rules: Exact | Averaged, residual: str) -> Message:
+    if residual != "exact" and loss[0].params:
+        raise CamberError(
+            f"With residual={residual!r} it must be clear where the loss begins, but this one "
+            f"uses {', '.join(loss[0].params)}. Pass nn.Sequential(model, loss) and a target."
+        )
+    return backpropagate(loss, Message(None, loss[0].output.full(1)), rules, "exact")
+
+
+def _message(hessian: Any, gradient: Any, last: Stage, rules: Exact | Averaged) -> Message:
+    """The user's output arguments, checked."""
+    output = last.output
+    is_averaged = isinstance(rules, Averaged)
+    size = rules.features(output, last.label) if isinstance(rules, Averaged) else output.size
+    if callable(hessian):
+        operator: Operator = FunctionOperator(hessian, (size, size), output.full(0))
+    else:
+        operator = to_operator(hessian)
+    if isinstance(operator, Dense):  # in the model's precision, and safe from later writes
+        matrix = torch.as_tensor(operator.to_dense()).to(output.device, output.wide)
+        operator = Dense(matrix, symmetric=operator.symmetric)
+    if operator.shape != (size, size):
+        over = "one sample's features" if is_averaged else "the flattened batch"
+        raise InvalidArgument(
+            f"output_hessian must be {size} × {size}, over {over} of the output "
+            f"{tuple(output.shape)}, not {operator.shape[0]} × {operator.shape[1]}."
+        )
+    if isinstance(operator, Dense) and not operator.symmetric:
+        raise InvalidArgument("output_hessian must be symmetric.")
+    if gradient is not None:
+        if not isinstance(gradient, Tensor) or gradient.shape not in (output.shape, (output.size,)):
+            raise InvalidArgument(
+                f"output_gradient must be a tensor of shape {tuple(output.shape)}."
+            )
+        gradient = _ordinary(gradient).flatten()
+    if is_averaged:
+        dense = torch.as_tensor(operator.to_dense()).to(output.device, output.wide)
+        return Message(dense, gradient)
+    return Message(lambda vector: torch.as_tensor(operator @ vector), gradient)
