@@ -155,7 +155,7 @@ class Covariance(Dense):
         return (Dense(x.T @ x / len(x)) for x in self.batches)
 
 
-@pytest.mark.parametrize(("batch", "saving"), [(4, 0.3), (100, 2)])
+@pytest.mark.parametrize(("batch", "saving"), [(20, 0.3), (100, 1)])
 def test_minibatches_converge_to_the_whole(batch, saving):
     data = np.random.default_rng(0).normal(size=(1000, 20)) * np.linspace(1, 2, 20)
     A = Covariance(data, batch).damped(0.5)

@@ -11,10 +11,10 @@ import numpy as np
 
 from camber.linalg.lanczos import ranked
 from camber.linalg.layout import Array
-from camber.linalg.products import Products, host, row_norms
+from camber.linalg.products import Products, host, norm, row_norms
 
 _GUARDS = 2  # extra vectors, which separate λ from −λ and show where the unwanted values begin
-_SCALARS = ("scale", "far_end", "rate", "best")
+_SCALARS = ("scale", "far_end", "rate", "best", "batches")
 
 
 class Power:
@@ -33,7 +33,7 @@ class Power:
         self.momentum, self.minibatch = momentum, minibatch
         self.width = min(k + _GUARDS, products.size)
         products.require_room(7 * self.width, 'Lower k, or use method="lanczos".')
-        self.scale, self.rate = 0.0, 1.0
+        self.scale, self.rate, self.batches = 0.0, 0.6, 0
         self.far_end, self.best = math.inf, -math.inf
         self.complete = False
         self.begin(None)
@@ -82,7 +82,10 @@ class Power:
         errors = images[:k] - products.array(self.values[:k, None]) * self.rows[:k]
         self.residuals = row_norms(products.xp, errors)
         self.scale = max(self.scale, float(np.abs(self.values).max()))
-        self.far_end = min(self.far_end, float(scores[-1]))
+        # A guard that mixes both ends of the unwanted values shows them by its residual.
+        spread = norm(products.xp, images[-1] - float(self.values[-1]) * self.rows[-1])
+        mixed = spread > scores[-1] - self.far_end
+        self.far_end = min(self.far_end, float(scores[-1]) - (spread if mixed else 0.0))
         if scores[:k].sum() < self.best - self.floor:  # the batches were too noisy for this rate
             self.rate /= 2
         self.best = float(scores[:k].sum())
@@ -106,10 +109,11 @@ class Power:
 
     def _epoch(self, anchor: Array, anchor_images: Array) -> None:
         """A step per batch. A batch multiplies only what is new since the last full product."""
-        for batch in self.products.operator._minibatches():
+        for seen, batch in enumerate(self.products.operator._minibatches(), 1):
+            self.batches = max(self.batches, seen)  # their noise adds up like a random walk
             overlap = self.rows @ anchor.T
             news = self.products.uncounted(batch, self.rows - overlap @ anchor)
-            self._advance(overlap @ anchor_images + news, self.rate)
+            self._advance(overlap @ anchor_images + news, self.rate / math.sqrt(self.batches))
         self.products.add(self.width)
 
     def result(self) -> tuple[np.ndarray, Array, np.ndarray]:
