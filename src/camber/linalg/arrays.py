@@ -70,7 +70,8 @@ def assign(xp: Any, target: Array, index: Any, values: Array) -> Array:
 
 def as_scalar(value: object) -> float | None:
     """A real number, also in a 0-d array, as a float. Anything else gives `None`."""
-    in_array = is_array_api_obj(value) and value.ndim == 0 and "complex" not in str(value.dtype)  # type: ignore[attr-defined]
+    array: Any = value
+    in_array = is_array_api_obj(value) and array.ndim == 0 and "complex" not in str(array.dtype)
     return float(detached(value)) if in_array or isinstance(value, Real) else None
 
 

@@ -57,8 +57,15 @@ class Basis:
 
     def project_out(self, vectors: Array, count: int | None = None) -> Array:
         """Vectors less their parts along the first `count` rows."""
-        weights = self.coefficients(vectors, count)
-        return vectors - self.combine(weights) if weights.size else vectors
+        return self.subtract(vectors, self.coefficients(vectors, count))
+
+    def subtract(self, vectors: Array, weights: np.ndarray, first: int = 0) -> Array:
+        """Vectors less `combine(weights, first)`, with one new array instead of two."""
+        if not weights.size:
+            return vectors
+        rest = self.combine(-weights, first)
+        rest += vectors
+        return rest
 
     def extend(self, vector: Array, negligible: float = 0.0) -> np.ndarray:
         """Add what is new in a vector, and return its coordinates in the basis afterwards.
@@ -69,7 +76,7 @@ class Basis:
         coordinates = np.zeros(self.count)
         for _ in range(3):
             weights = self.coefficients(vector)
-            vector = vector - self.combine(weights) if self.count else vector
+            vector = self.subtract(vector, weights)
             coordinates += weights
             length = norm(self.xp, vector)
             if length <= negligible or self.count == self.products.size:

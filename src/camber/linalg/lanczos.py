@@ -148,7 +148,7 @@ class Lanczos:
         # With the known terms taken off first, one pass of Gram-Schmidt is nearly always enough.
         first = int(np.argmax(np.append(known, 1) != 0))
         known = np.append(known, dot(basis.xp, vector, product))
-        rest = product - basis.combine(known[first:], first)
+        rest = basis.subtract(product, known[first:], first)
         column = basis.extend(rest, 0.1 * self.products.rounding * self.scale)
         self.noise = max(self.noise, math.hypot(*column[:j]))
         column[j] += known[j]

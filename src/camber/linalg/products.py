@@ -42,7 +42,8 @@ class Products:
     """
 
     def __init__(self, A: Any, label: str, *, seed: int = 0, symmetric: bool = True) -> None:
-        self.operator = A = to_operator(A)
+        A = to_operator(A)
+        self.operator: Operator = A
         if A.shape[0] != A.shape[1] or A.shape[0] == 0:
             raise InvalidArgument(
                 f"{label} needs a square matrix that is not empty, not {A!r}. "
@@ -55,14 +56,18 @@ class Products:
             )
         if isinstance(seed, bool) or not isinstance(seed, Integral) or seed < 0:
             raise InvalidArgument(f"seed must be an integer that is not negative, not {seed!r}.")
-        self.xp, self.device, self.size = A.xp, A.device, A.shape[0]
-        self.dtype = working_dtype(A.xp, A.dtype)
-        self.rounding = epsilon(A.xp, A.dtype)
-        self.vector_bytes = self.size * itemsize(self.dtype)
-        self.width = max(1, min(_CHUNK_VECTORS, _CHUNK_BYTES // self.vector_bytes))
-        self.label, self.seed, self.count = label, int(seed), 0
+        self.xp: Any = A.xp
+        self.device: Any = A.device
+        self.size: int = A.shape[0]
+        self.dtype: Any = working_dtype(A.xp, A.dtype)
+        self.rounding: float = epsilon(A.xp, A.dtype)
+        self.vector_bytes: int = self.size * itemsize(self.dtype)
+        self.width: int = max(1, min(_CHUNK_VECTORS, _CHUNK_BYTES // self.vector_bytes))
+        self.label: str = label
+        self.seed: int = int(seed)
+        self.count: int = 0
         self.expected: int | None = None
-        self._bar = progress_bar(False, label, None, "product")
+        self._bar: Any = progress_bar(False, label, None, "product")
 
     def __enter__(self) -> "Products":
         self._bar = progress_bar(self.operator._progress, self.label, self.expected, "product")
