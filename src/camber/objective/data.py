@@ -49,8 +49,9 @@ class Data:
         self.kept: list[Batch] | None = None
         if isinstance(self.source, list | tuple):
             self.kept = list(self.source)
+        self.held_bytes = 0  # of copies; a list that the user holds costs nothing
         self._digests: tuple[int, int] | None = None
-        self._overflowed = False
+        self.overflowed = False
         self.reordered = False  # the last pass gave the first one's samples in another order
 
     def batch_count(self) -> int | None:
@@ -59,19 +60,21 @@ class Data:
         streams = isinstance(getattr(self.source, "dataset", None), IterableDataset)
         return len(self.source) if isinstance(self.source, Sized) and not streams else None
 
-    def read(self, budget: int) -> Iterator[Batch]:
-        """One pass. `budget` is the bytes that kept batches may take."""
+    def read(self, memory: int) -> Iterator[Batch]:
+        """One pass. Kept batches take a quarter of `memory`; all of it if there is no other way."""
         if self.kept is None and isinstance(self.source, Iterator):
-            self._exhaust_generator(budget)
+            self._exhaust_generator(memory)
         if self.kept is None:
-            yield from self._stream(budget)
+            yield from self._stream(memory // 4)
         else:
             yield from self.kept
 
     def _exhaust_generator(self, budget: int) -> None:
-        if self._overflowed:
-            raise CamberError("The data is a generator that failed or did not fit on an earlier pass.")
-        self._overflowed, kept, size = True, [], 0
+        if self.overflowed:
+            raise CamberError(
+                "The data is a generator that failed or did not fit on an earlier pass."
+            )
+        self.overflowed, kept, size = True, [], 0
         for batch in self.source:
             size += batches.size_in_bytes(batch)
             if size > budget:
@@ -81,7 +84,7 @@ class Data:
                     "another iterable that can be read again, or raise `memory`."
                 )
             kept.append(batches.private_copy(batch))
-        self.kept = kept
+        self.kept, self.held_bytes, self.overflowed = kept, size, False
 
     def _stream(self, budget: int) -> Iterator[Batch]:
         kept: list[Batch] = []
@@ -91,15 +94,16 @@ class Data:
                 stack.callback(generator.set_state, generator.get_state())
             for batch in self.source:
                 size += batches.size_in_bytes(batch)
-                if size <= budget and not self._overflowed:
+                if size <= budget and not self.overflowed:
                     kept.append(batches.private_copy(batch))  # a loader may reuse its buffers
+                    self.held_bytes = size
                 else:
-                    self._overflowed = True
+                    self.overflowed, self.held_bytes = True, 0
                     while kept:
                         contents, order = _digest(kept.pop(0), contents, order)
                     contents, order = _digest(batch, contents, order)
                 yield batch
-        if not self._overflowed:
+        if not self.overflowed:
             self.kept = kept
             return
         first = self._digests = self._digests or (contents, order)
@@ -110,7 +114,6 @@ class Data:
                 "`memory`."
             )
         self.reordered = order != first[1]
-
 
 
 def _own_generators(loader: Any) -> list[torch.Generator]:

@@ -129,6 +129,8 @@ def multi_margin_loss(
     reduction: str = "mean",
     **legacy: Any,
 ) -> Tensor:
+    if any(value is not None for value in legacy.values()):
+        return F.multi_margin_loss(input, target, p, margin, weight, **legacy)
     column = target.reshape(*input.shape[:-1], 1)
     excess = (margin - input.gather(-1, column) + input).relu().scatter(-1, column, 0)
     terms = excess.pow(p).mean(-1)

@@ -1,6 +1,7 @@
 """Walking and differentiating an autograd graph."""
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torch.autograd.graph import get_gradient_edge
 from camber.base.errors import CamberError
 
 Node = Any
+Graph = dict[Node, tuple[tuple[Node, int], ...]]
+"""Each node, with the node and the output index that each of its inputs comes from."""
 
 RESHAPES = frozenset({"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"})
 COPIES = frozenset({"Alias", "Clone", "ToCopy"})
@@ -37,10 +40,10 @@ def output_shape(node: Node, index: int = 0) -> tuple[int, ...]:
     return tuple(node._input_metadata[index].shape)
 
 
-def walk(*roots: Tensor) -> dict[Node, tuple[tuple[Node, int], ...]]:
+def walk(*roots: Tensor) -> Graph:
     """Each node behind `roots` with its inputs, in an order that follows from the structure."""
     pending = [get_gradient_edge(root).node for root in roots if root.requires_grad]
-    found: dict[Node, tuple[tuple[Node, int], ...]] = {}
+    found: Graph = {}
     while pending:
         node = pending.pop()
         if node is not None and node not in found:
@@ -49,36 +52,51 @@ def walk(*roots: Tensor) -> dict[Node, tuple[tuple[Node, int], ...]]:
     return found
 
 
-def signature(graph: dict[Node, tuple[tuple[Node, int], ...]]) -> int:
-    """A hash of the node types and of how they are wired."""
+@cache
+def _saved_fields(cls: type, names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(f"_saved_{name}" for name in names if hasattr(cls, f"_saved_{name}"))
+
+
+def signature(graph: Graph, fields: tuple[str, ...]) -> int:
+    """A hash of the node types, of how they are wired, and of the named settings that they saved."""
     place = {node: index for index, node in enumerate(graph)}
     wiring = [(place.get(source), index) for inputs in graph.values() for source, index in inputs]
-    return hash((tuple(map(type, graph)), tuple(wiring)))
+    settings = [getattr(node, f) for node in graph for f in _saved_fields(type(node), fields)]
+    plain = [value for value in settings if not isinstance(value, Tensor)]
+    return hash((tuple(map(type, graph)), tuple(wiring), tuple(plain)))
 
 
 def depends_on(root: Tensor, leaves: Iterable[Tensor]) -> bool:
     wanted = set(map(id, leaves))
-    return any(kind(node) == "AccumulateGrad" and id(node.variable) in wanted for node in walk(root))
+    return any(
+        kind(node) == "AccumulateGrad" and id(node.variable) in wanted for node in walk(root)
+    )
 
 
 def pull_back(
-    outputs: Sequence[Tensor],
+    outputs: Sequence[Any],
     inputs: Sequence[Any],
     cotangents: Sequence[Tensor | None] | None = None,
     *,
     create_graph: bool = False,
     batched: bool = False,
 ) -> list[Tensor | None]:
-    """`autograd.grad` that keeps the graph, takes constant outputs and gives dense tensors."""
-    given = cotangents or [None] * len(outputs)
-    live = [(out, vec) for out, vec in zip(outputs, given, strict=True) if out.requires_grad]
+    """`autograd.grad` that keeps the graph, takes constant outputs and gives dense tensors.
+
+    Outputs and inputs are tensors or `GradientEdge`s.
+    """
+    live: list[Any] = [
+        (output, cotangent)
+        for output, cotangent in zip(outputs, cotangents or [None] * len(outputs), strict=True)
+        if output is not None and getattr(output, "requires_grad", True)
+    ]
     if not live or not inputs:
         return [None] * len(inputs)
     try:
         found = torch.autograd.grad(
             [output for output, _ in live],
             inputs,
-            [vec if vec is None else vec.to(out) for out, vec in live],  # type: ignore[misc]
+            [cotangent for _, cotangent in live],
             retain_graph=True,
             create_graph=create_graph,
             allow_unused=True,
@@ -95,7 +113,7 @@ def pull_back(
 
 
 def gradients(
-    outputs: Sequence[Tensor],
+    outputs: Sequence[Any],
     inputs: Sequence[Tensor],
     cotangents: Sequence[Tensor | None] | None = None,
     *,

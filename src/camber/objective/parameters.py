@@ -30,8 +30,8 @@ def _resolve(model: nn.Module, selector: Any) -> list[str] | None:
     return [name for name, parameter in model.named_parameters() if id(parameter) in wanted]
 
 
-def choose(model: nn.Module, selector: Any) -> tuple[dict[str, Tensor], Layout]:
-    """The parameters that `params=selector` stands for, and their layout."""
+def choose(model: nn.Module, selector: Any) -> Layout:
+    """The layout of the parameters that `params=selector` stands for."""
     named: dict[str, Tensor] = dict(model.named_parameters())
     for name, parameter in named.items():
         if nn.parameter.is_lazy(parameter):
@@ -41,15 +41,21 @@ def choose(model: nn.Module, selector: Any) -> tuple[dict[str, Tensor], Layout]:
         if not named:
             raise InvalidArgument("No parameter of the model requires grad. Name some in `params`.")
     layout = Layout({name: p.shape for name, p in named.items()}, partial(_resolve, model))
-    if selector is not None:
-        layout = layout.select(selector)
-    chosen = {name: named[name] for name in layout.shapes}
-    for name, parameter in chosen.items():
+    return layout if selector is None else layout.select(selector)
+
+
+def look_up(model: nn.Module, layout: Layout) -> dict[str, Tensor]:
+    """The tensors that the model holds under these names now."""
+    named = dict(model.named_parameters())
+    for name, shape in layout.shapes.items():
+        parameter = named.get(name)
+        if parameter is None or parameter.shape != shape:
+            raise CamberError(f"The model's {name} was removed or resized. Build a new Objective.")
         if not parameter.is_floating_point():
             raise CamberError(f"{name} is {parameter.dtype}, not real. Leave it out of `params`.")
         if parameter.is_inference():
             raise CamberError(f"{name} was made in inference_mode. Build the model outside it.")
-    return chosen, layout
+    return {name: named[name] for name in layout.shapes}
 
 
 @contextmanager

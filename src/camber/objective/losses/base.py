@@ -73,9 +73,18 @@ class BatchLoss(ABC):
             return self.total, torch.ones_like(self.total)
         return self.output, self.gradient()
 
-    def require_curvature(self) -> None:
-        """Refuse the GGN family if this loss has no Hessian in an output."""
-        return None
+    @property
+    def end(self) -> Tensor:
+        """The last tensor that the user's own code computes on the way to the loss."""
+        return self.total if self.bypass else self.output
+
+    def require_no_bypass(self) -> None:
+        if self.bypass:
+            raise CamberError(
+                "Parameters enter the loss other than through the output (by the target, or by a "
+                "term of their own), so it cannot be split by sample at the output. Move such a term "
+                "to `penalty`, detach the target, or pass loss=None and return one loss per sample."
+            )
 
     def owners(self) -> Tensor:
         """`owner`, or the refusal of what needs it."""
@@ -89,8 +98,9 @@ class BatchLoss(ABC):
 
     def sum_by_sample(self, entries: Tensor) -> Tensor:
         """(N,) sums of a tensor whose rows are those of `output`."""
+        owner = self.owners()
         rows = entries.reshape(len(entries), -1).sum(1)
-        return rows.new_zeros(self.samples).index_add_(0, self.owners(), rows)
+        return rows.new_zeros(self.samples).index_add_(0, owner, rows)
 
     def spread(self, values: Tensor) -> Tensor:
         """(..., N) values, shaped to broadcast against `output`."""

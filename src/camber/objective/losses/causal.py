@@ -16,7 +16,9 @@ class CausalLMLoss(nn.Module):
         reduction: `"mean"` over the tokens that count, or `"sum"`.
     """
 
-    def __init__(self, *, ignore_index: int = -100, reduction: Literal["mean", "sum"] = "mean") -> None:
+    def __init__(
+        self, *, ignore_index: int = -100, reduction: Literal["mean", "sum"] = "mean"
+    ) -> None:
         super().__init__()
         require_choice("reduction", reduction, ("mean", "sum"))
         self.ignore_index, self.reduction = ignore_index, reduction
@@ -28,7 +30,9 @@ class CausalLMLoss(nn.Module):
                 "CausalLMLoss needs logits of shape (N, T, C) and labels of shape (N, T). Give each "
                 "batch `labels`: its input_ids, with -100 at the padding."
             )
-        following = F.pad(labels[:, 1:], (0, 1), value=self.ignore_index)  # the logits stay uncopied
+        following = F.pad(
+            labels[:, 1:], (0, 1), value=self.ignore_index
+        )  # the logits stay uncopied
         return F.cross_entropy(
             logits.flatten(0, 1),
             following.flatten(),

@@ -97,9 +97,13 @@ class BinaryCrossEntropy(ElementwiseLoss):
         if self._follows_sigmoid():
             # Between two of the sigmoid's Jacobians this is p(1 − p), the Hessian in the logit.
             return self.mass * _ratio(1, output * (1 - output))
-        return self.mass * (_ratio(self.target, output**2) + _ratio(1 - self.target, (1 - output) ** 2))
+        return self.mass * (
+            _ratio(self.target, output**2) + _ratio(1 - self.target, (1 - output) ** 2)
+        )
 
 
 def _ratio(numerator: Tensor | int, denominator: Tensor) -> Tensor:
     """Zero where a probability has saturated: the loss is clamped, and so flat, there."""
-    return torch.where(denominator > torch.finfo(denominator.dtype).tiny ** 0.5, numerator / denominator, 0)
+    return torch.where(
+        denominator > torch.finfo(denominator.dtype).tiny ** 0.5, numerator / denominator, 0
+    )

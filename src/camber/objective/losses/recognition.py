@@ -70,7 +70,7 @@ class _Reached(Exception):
 
 
 def trace_rows(
-    loss: Callable[..., Tensor], output: Tensor, target: Any, input: Tensor, samples: int
+    loss: Any, output: Tensor, target: Any, input: Tensor, samples: int
 ) -> tuple[bool, Tensor | None]:
     """Whether `loss` only rearranged `output` into `input`; and if so, who owns each of its rows."""
     owner = folded_owner(output, samples)

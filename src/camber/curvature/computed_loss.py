@@ -1,0 +1,120 @@
+"""Hessians of a loss that is already computed.
+
+The graph is the user's, so no kernel can be swapped. One that is known to give a wrong second
+derivative is repaired or refused.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from camber.base.errors import CamberError, InvalidArgument
+from camber.base.memory import require_fit
+from camber.objective.existing_graph import second_order_safe
+from camber.objective.nodes import gradients, pull_back_many, walk
+
+_CHUNK_BYTES = 2**27
+
+
+def _as_list(tensors: Tensor | Iterable[Tensor], name: str) -> list[Tensor]:
+    found = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    if not found or not all(isinstance(tensor, Tensor) for tensor in found):
+        raise InvalidArgument(
+            f"{name} must be a tensor or some tensors, as model.parameters() are."
+        )
+    return found
+
+
+def _variables(loss: Tensor, tensors: Any, name: str) -> list[Tensor]:
+    if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
+        raise InvalidArgument(
+            "loss must be a scalar tensor with a graph. Compute it outside no_grad, and do not "
+            "detach it."
+        )
+    found = _as_list(tensors, name)
+    for index, tensor in enumerate(found):
+        if not tensor.requires_grad:
+            raise InvalidArgument(
+                f"{name}[{index}] does not require grad. Set that before the loss is computed."
+            )
+    return found
+
+
+def hessian_vector_product(
+    loss: Tensor,
+    params: Tensor | Iterable[Tensor],
+    vectors: Tensor | Iterable[Tensor],
+    params2: Tensor | Iterable[Tensor] | None = None,
+) -> tuple[Tensor, ...]:
+    """The Hessian times a vector. The loss's graph stays usable.
+
+    Args:
+        loss: A scalar with a graph.
+        params: Tensors of that graph. An unused one gives zeros.
+        vectors: One tensor shaped like each of `params`.
+        params2: Differentiate ⟨∇loss, vectors⟩ in these instead: the mixed second derivative.
+
+    Returns:
+        One tensor for each of `params`, or of `params2`.
+    """
+    first, given = _variables(loss, params, "params"), _as_list(vectors, "vectors")
+    second = first if params2 is None else _variables(loss, params2, "params2")
+    if [vector.shape for vector in given] != [tensor.shape for tensor in first]:
+        raise InvalidArgument(
+            f"vectors must be shaped like params, {[tuple(t.shape) for t in first]}, not "
+            f"{[tuple(v.shape) for v in given]}."
+        )
+    with second_order_safe(loss):
+        slopes = gradients([loss], first, create_graph=True)
+        return tuple(gradients(slopes, second, [vector.detach() for vector in given]))
+
+
+def hessians(loss: Tensor, params: Tensor | Iterable[Tensor]) -> tuple[Tensor, ...]:
+    """The diagonal blocks of the Hessian: for each tensor p, one of shape `p.shape + p.shape`."""
+    tensors = _variables(loss, params, "params")
+    _require_room(sum(tensor.numel() * tensor.nbytes for tensor in tensors), tensors)
+    with second_order_safe(loss):
+        return tuple(_dense(loss, [tensor]).view(tensor.shape * 2) for tensor in tensors)
+
+
+def exact_hessian(loss: Tensor, tensors: Tensor | Iterable[Tensor]) -> Tensor:
+    """The dense Hessian over any tensors of the graph: parameters, inputs or activations.
+
+    Returns:
+        A (P, P) matrix, with the tensors flattened in the order given.
+    """
+    found = _variables(loss, tensors, "tensors")
+    _require_room(sum(t.numel() for t in found) * sum(t.nbytes for t in found), found)
+    with second_order_safe(loss):
+        return _dense(loss, found)
+
+
+def _require_room(size: int, tensors: Sequence[Tensor]) -> None:
+    require_fit(
+        f"The dense Hessian in {sum(tensor.numel() for tensor in tensors):,} entries",
+        size,
+        "Use hessian_vector_product, or camber.Hessian with an algorithm such as eigh.",
+        device=tensors[0].device,
+    )
+
+
+def _dense(loss: Tensor, tensors: list[Tensor]) -> Tensor:
+    slope = torch.cat([g.flatten() for g in gradients([loss], tensors, create_graph=True)])
+    size, sizes = len(slope), [tensor.numel() for tensor in tensors]
+    matrix = slope.new_zeros(size, size)
+    entries = sum(torch.Size(m.shape).numel() for n in walk(loss) for m in n._input_metadata)
+    step = max(1, _CHUNK_BYTES // (entries * slope.element_size()))
+    for start in range(0, size, step):
+        rows = matrix[start : start + step]
+        units = torch.zeros_like(rows)
+        units.diagonal(start).fill_(1)
+        for block, part in zip(
+            rows.split(sizes, 1), pull_back_many([slope], tensors, [units]), strict=True
+        ):
+            if part is not None:
+                block.copy_(part.reshape(block.shape))
+    if not bool(matrix.isfinite().all()):
+        raise CamberError("The Hessian is not finite: the loss has no second derivative here.")
+    return matrix

@@ -1,0 +1,122 @@
+"""Checks that a user's `torch.autograd.Function` can be differentiated twice.
+
+Autograd takes whatever such a backward computes without a graph for a constant, and so gives a
+wrong second derivative with no error. Each backward is therefore compared with finite differences,
+on its own, so that kinks elsewhere in the model do not matter and the culprit has a name.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from camber.base.errors import CamberError
+from camber.objective.isolation import replaced_values
+from camber.objective.nodes import Graph, Node, gradients, is_custom, kind, walk
+from camber.objective.precision import noise_like, widened
+
+_PASS_THROUGH = "BackwardHookFunction"
+
+
+def _custom_nodes(graph: Graph) -> list[Node]:
+    return [node for node in graph if is_custom(node) and _PASS_THROUGH not in kind(node)]
+
+
+def _refusal(node: Node, fault: str) -> CamberError:
+    return CamberError(
+        f"The autograd.Function {kind(node).removesuffix(' (custom)')} has no usable second "
+        f"derivative: {fault}. Write its backward with differentiable operations on its saved "
+        "inputs or outputs, without once_differentiable, or replace it by plain PyTorch code."
+    )
+
+
+def refuse_hidden_graphs(graph: Graph) -> None:
+    """Other libraries' reentrant checkpoints make the parameters inside them look unused."""
+    for node in _custom_nodes(graph):
+        if "checkpoint" in kind(node).lower():
+            raise CamberError(f"{kind(node)} hides part of the graph. Turn this checkpointing off.")
+
+
+def _backward(node: Node, cotangents: Sequence[Tensor]) -> Tensor:
+    """The node's input gradients as one differentiable vector."""
+    results = node.apply(*cotangents)
+    results = results if isinstance(results, tuple) else (results,)
+    wanted = zip(results, node.needs_input_grad, strict=False)
+    parts = [widened(g).flatten() for g, needed in wanted if needed and g is not None]
+    if any(kind(inner) == "Error" for inner in walk(*parts)):
+        raise _refusal(node, "it is marked once_differentiable")
+    return torch.cat(parts) if parts else torch.zeros(0)
+
+
+def _cotangents(node: Node, like: Tensor, generator: torch.Generator) -> list[Tensor]:
+    shells = (like.new_empty(m.shape, dtype=m.dtype) for m in node._input_metadata)
+    return [noise_like(s, generator).requires_grad_(s.is_floating_point()) for s in shells]
+
+
+def check_custom_functions(
+    graph: Graph, rerun: Callable[[], Tensor] | None, leaves: Sequence[Tensor]
+) -> None:
+    """Refuses a custom function in `graph` whose backward autograd cannot follow.
+
+    Args:
+        rerun: Builds the graph again from the current values of `leaves`. With `None`, only the
+            dependence on the cotangent is checked, which is all that a Jacobian product needs.
+    """
+    nodes = _custom_nodes(graph)
+    if not nodes:
+        return
+    generator = torch.Generator().manual_seed(0)
+    cotangents = [_cotangents(node, leaves[0], generator) for node in nodes]
+    results = [_backward(node, given) for node, given in zip(nodes, cotangents, strict=True)]
+    eps = max(torch.finfo(c.dtype).eps for given in cotangents for c in given if c.requires_grad)
+    tolerance = min(10 * eps ** (1 / 3), 0.25)
+    for node, given, result in zip(nodes, cotangents, results, strict=True):
+        # A backward is linear in its cotangent, so its derivative along it is itself.
+        live = [cotangent for cotangent in given if cotangent.requires_grad]
+        slopes = gradients([result], live, [result.detach()])
+        along = sum(
+            float((widened(s) * c.detach()).sum()) for s, c in zip(slopes, live, strict=True)
+        )
+        size = float(result.detach().square().sum())
+        if abs(along - size) > tolerance * size:
+            raise _refusal(node, "autograd cannot follow the cotangent through its backward")
+    if rerun is None:
+        return
+
+    steps = [noise_like(x, generator) * _typical(x) * eps ** (1 / 3) / 4 for x in leaves]
+    sides = []
+    for sign in (1, -1):
+        with replaced_values(
+            (x, x.detach() + sign * d) for x, d in zip(leaves, steps, strict=True)
+        ):
+            root = rerun()
+            moved = zip(_custom_nodes(walk(root)), cotangents, strict=False)
+            sides.append([_backward(node, given).detach() for node, given in moved])
+    for index, (node, result) in enumerate(zip(nodes, results, strict=True)):
+        if any(len(side) != len(nodes) or side[index].shape != result.shape for side in sides):
+            raise _refusal(node, "it cannot be checked, as the graph changes with the parameters")
+        up, down = sides[0][index] - result.detach(), result.detach() - sides[1][index]
+        smooth = (up - down).abs() < 0.5 * (up + down).abs()  # not at a kink of the function
+        change = torch.where(smooth, (up + down) / 2, 0)
+        slopes = gradients([result], leaves, [change])
+        predicted = sum(float((widened(s) * d).sum()) for s, d in zip(slopes, steps, strict=True))
+        size = float(change.square().sum())
+        floor = float((4 * eps * result.detach() * change).abs().sum())
+        if abs(predicted - size) > tolerance * size + floor:
+            raise _refusal(
+                node, "autograd's derivative of its backward differs from finite differences"
+            )
+
+
+def check_existing_functions(graph: Graph, like: Tensor) -> None:
+    """What can be checked when the graph cannot be built again."""
+    check_custom_functions(graph, None, [like])
+    for node in _custom_nodes(graph):
+        held = [*node.saved_tensors, *(x for x in vars(node).values() if isinstance(x, Tensor))]
+        floating = [tensor for tensor in held if tensor.is_floating_point()]
+        if floating and not any(tensor.requires_grad for tensor in floating):
+            raise _refusal(node, "its backward reads only tensors that autograd cannot follow")
+
+
+def _typical(tensor: Tensor) -> float:
+    return float(widened(tensor.detach()).square().mean().sqrt()) or 0.1

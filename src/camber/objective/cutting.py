@@ -1,0 +1,79 @@
+"""Decides in which pieces a batch is run."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+from camber.base.memory import require_fit
+from camber.objective.evaluation import Evaluator
+from camber.objective.experiments import Experiments
+from camber.objective.weighting import Weighting
+
+WORKING_FACTOR = 4
+"""A piece at work (cotangents, a second graph, temporaries) takes this many times its graph."""
+
+_CACHE_BYTES = 24 * 2**20  # a graph of this size stays in a CPU's last-level cache
+_WORTH_RESTRIDING = 2**22
+
+
+@dataclass(frozen=True)
+class Plan:
+    cuts: tuple[slice, ...]
+    sample_bytes: int = 0
+    channels_last: bool = False
+    coupling: str | None = None
+    weighed: bool = True
+
+
+def even_cuts(samples: int, largest: int) -> tuple[slice, ...]:
+    count = -(-samples // largest)
+    return tuple(slice(*ends) for ends in pairwise(samples * i // count for i in range(count + 1)))
+
+
+def require_room_uncut(evaluator: Evaluator, samples: int, sample_bytes: int, cause: str) -> None:
+    require_fit(
+        f"A batch of {samples} samples",
+        2 * samples * sample_bytes,
+        f"It cannot be cut into micro-batches, because {cause}. Use smaller batches, or raise `memory`.",
+        budget=evaluator.objective.budget(evaluator.device),
+    )
+
+
+def plan(
+    evaluator: Evaluator,
+    experiments: Experiments,
+    weighting: Weighting,
+    *,
+    per_sample: bool,
+    whole: bool,
+) -> Plan:
+    """Pieces as large as memory and `micro_batch` allow; on a CPU, as large as its cache."""
+    objective, samples = evaluator.objective, experiments.samples
+    allowed = min(objective.micro_batch or samples, samples)
+    survey = experiments.survey(allowed)
+    budget = objective.budget(evaluator.device)
+    allowed = min(allowed, max(budget // (2 * WORKING_FACTOR * survey.sample_bytes + 1), 1))
+    window = min(max(allowed, 2), samples)
+    size = allowed
+    # Cutting changes dropout masks, and an unknown loss would cost a forward pass more to check.
+    tuned = evaluator.device.type == "cpu" and not (survey.random or survey.scalar or whole)
+    if tuned and survey.weighed:
+        shared = sum(leaf.nbytes for leaf in evaluator.leaves)  # each piece pays for these again
+        size = min(size, max(max(_CACHE_BYTES, 6 * shared) // (survey.sample_bytes + 1), 8))
+    if size < samples:
+        if whole:
+            obstacle: str | None = "its averages are taken over the batch"
+        elif survey.scalar and not (survey.weighed or weighting.declared):
+            obstacle = "`forward` returns a scalar loss, and `reduction` and `weight` are not given"
+        else:
+            obstacle = survey.failure or experiments.obstacle(window, size, weighting, survey)
+        if obstacle is not None:
+            require_room_uncut(evaluator, samples, survey.sample_bytes, obstacle)
+            size = samples
+    restride = tuned and survey.convolutional and samples * survey.sample_bytes > _WORTH_RESTRIDING
+    return Plan(
+        even_cuts(samples, size),
+        survey.sample_bytes,
+        restride and experiments.suits_channels_last(min(window, 4)),
+        experiments.coupling(window) if per_sample and not survey.scalar else None,
+        survey.weighed or survey.scalar,
+    )

@@ -1,0 +1,233 @@
+"""Running the model and the loss on some samples."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from camber.base.errors import CamberError
+from camber.objective import batches, parameters
+from camber.objective.batches import Batch
+from camber.objective.channels_last import CHANNELS_LAST
+from camber.objective.isolation import RandomState, isolated
+from camber.objective.losses.base import BatchLoss
+from camber.objective.losses.causal import CausalLMLoss
+from camber.objective.losses.general import GeneralLoss
+from camber.objective.losses.given import GivenLoss
+from camber.objective.losses.recognition import Recorder, trace_rows
+from camber.objective.nodes import Graph, depends_on, walk
+from camber.objective.precision import summing_dtype
+from camber.objective.substitutes import Substitutes, differentiable
+
+if TYPE_CHECKING:
+    from camber.objective.objective import Objective
+
+
+@dataclass
+class Piece:
+    """Some samples of a batch, with the graph of their loss.
+
+    Attributes:
+        outputs: What `forward` gave the loss.
+        weighed: Whether the loss's reduction and weight are settled.
+        random: Whether the model drew random numbers.
+        offset: The position of the first sample in this rank's data.
+        batch_index: Which batch the samples come from.
+        coupling: Why its samples affect each other, if a per-sample job goes on regardless.
+        facts: What has been learnt of this graph's structure, kept between calls.
+    """
+
+    loss: BatchLoss
+    outputs: Any
+    batch: Batch
+    seed: int
+    channels_last: bool = False
+    weighed: bool = True
+    random: bool = False
+    offset: int = 0
+    batch_index: int = 0
+    graph_bytes: int = 0
+    coupling: str | None = None
+    facts: dict[Any, Any] = field(default_factory=dict)
+    buffers: list[tuple[nn.Module, str, Tensor]] | None = None
+
+    @property
+    def samples(self) -> int:
+        return self.loss.samples
+
+    @cached_property
+    def graph(self) -> Graph:
+        """The nodes behind the output."""
+        return walk(self.loss.output)
+
+    def generator(self) -> torch.Generator:
+        """For Monte-Carlo draws: the same each time, and unrelated to the dropout masks."""
+        return torch.Generator().manual_seed(self.seed ^ 0x5BD1E995)
+
+
+def _logits(output: Any) -> Any:
+    logits = getattr(output, "logits", None)
+    return logits if isinstance(logits, Tensor) else output
+
+
+def _default_forward(model: nn.Module, batch: Batch) -> tuple[Any, Any]:
+    if isinstance(batch, Mapping):
+        keywords = {key: value for key, value in batch.items() if key != "labels"}
+        return _logits(model(**keywords)), batch.get("labels")
+    if isinstance(batch, tuple | list) and len(batch) == 2:
+        return _logits(model(batch[0])), batch[1]
+    form = type(batch).__name__ + (f" of {len(batch)}" if isinstance(batch, tuple | list) else "")
+    raise CamberError(
+        f"A batch is a {form}, and neither (x, y) nor a mapping. Say how to run it with "
+        "forward=lambda model, batch: (output, target)."
+    )
+
+
+def _default_loss(model: nn.Module, batch: Batch) -> Any:
+    if isinstance(batch, Mapping):
+        result = model(**batch)
+    else:
+        result = model(*batch) if isinstance(batch, tuple | list) else model(batch)
+    return getattr(result, "loss", result)
+
+
+class Evaluator:
+    """Runs an objective's model and loss in isolation, in the precision in force when it was made.
+
+    Args:
+        twice: Whether graphs will be differentiated two times.
+    """
+
+    def __init__(self, objective: "Objective", twice: bool) -> None:
+        self.objective, self.twice = objective, twice
+        self.parameters = parameters.look_up(objective.model, objective.layout)
+        self.leaves = list(self.parameters.values())
+        self.device = next(objective.model.parameters()).device
+        self.dtype = summing_dtype(parameter.dtype for parameter in self.leaves)
+        self.modules = [m for m in (objective.model, objective.loss) if isinstance(m, nn.Module)]
+        kind = self.device.type
+        self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+    @contextmanager
+    def running(self, seed: int, extra: Substitutes | None = None) -> Iterator[None]:
+        """The setting in which all of the user's code runs."""
+        with ExitStack() as stack:
+            stack.enter_context(isolated(*self.modules, seed=seed))
+            enabled = self.autocast is not None
+            # A cached cast would tie the graphs of different batches together.
+            stack.enter_context(torch.autocast(self.device.type, self.autocast, enabled, False))
+            stack.enter_context(differentiable(twice=self.twice, extra=extra))
+            yield
+
+    def forward(self, batch: Batch) -> tuple[Any, Any]:
+        """The output and the target, or the loss and `None`. Call it within `running`."""
+        model, loss, forward = self.objective.model, self.objective.loss, self.objective.forward
+        batch = batches.private_copy(batches.on_device(batch, self.device))
+        if loss is None:
+            value = (forward or _default_loss)(model, batch)
+            is_pair = isinstance(value, tuple) and len(value) == 2 and value[1] is None
+            return value if is_pair else (value, None)
+        result = (forward or _default_forward)(model, batch)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise CamberError(
+                f"`forward` must return (output, target), not a {type(result).__name__}. If it "
+                "returns the loss itself, pass loss=None."
+            )
+        takes_tensor = isinstance(loss, CausalLMLoss) or type(loss).__module__.startswith("torch.")
+        if takes_tensor and result[1] is None:
+            raise CamberError("The batch has no target. A mapping holds it under the key `labels`.")
+        return _logits(result[0]) if takes_tensor else result[0], result[1]
+
+    def piece(self, batch: Batch, seed: int, *, channels_last: bool = False) -> Piece:
+        """The graph of the loss of these samples."""
+        recorder = Recorder()
+        extra = dict(CHANNELS_LAST) if channels_last else {}
+        if self.objective.loss is None:
+            extra |= recorder.substitutes()
+        with self.running(seed, extra):
+            state = RandomState([self.device])
+            outputs, target = self.forward(batch)
+            random, buffers = state.has_advanced(), self._buffers()
+            samples = batches.count_samples(batch) or batches.count_samples(outputs) or 1
+        if self.objective.loss is None:
+            loss, weighed = self._given_loss(outputs, samples, recorder)
+        else:
+            loss, weighed = self.loss_of(outputs, target, samples, seed)
+        return Piece(loss, outputs, batch, seed, channels_last, weighed, random, buffers=buffers)
+
+    def _buffers(self) -> list[tuple[nn.Module, str, Tensor]] | None:
+        if not self.objective.is_step:
+            return None
+        return [
+            (module, name, buffer)
+            for root in self.modules
+            for module in root.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+        ]
+
+    def _given_loss(self, value: Any, samples: int, recorder: Recorder) -> tuple[BatchLoss, bool]:
+        loss = GivenLoss(value, samples, recorder.weight())
+        known = recorder.source_of(value)
+        if known is not None:
+            loss.weigh(known[0].reduction, known[0].weight)
+        return loss, known is not None
+
+    def _call_loss(self, outputs: Any, target: Any, seed: int) -> tuple[Tensor, Recorder]:
+        recorder, loss = Recorder(), self.objective.loss
+        assert loss is not None
+        # The loss's own Hessian is needed for the GGN, even where the model's is not.
+        with self.running(seed), differentiable(twice=True, extra=recorder.substitutes()):
+            value = loss(outputs, target)
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            found = (
+                f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+            )
+            raise CamberError(
+                f'The loss must return a scalar tensor, not {found}. Use reduction="mean" or '
+                '"sum", or pass loss=None and return one value per sample from `forward`.'
+            )
+        return (value if value.ndim == 0 else value.reshape(())), recorder
+
+    def loss_of(self, outputs: Any, target: Any, samples: int, seed: int) -> tuple[BatchLoss, bool]:
+        """The loss of an output, and whether its reduction and weight are known."""
+
+        def evaluate(outputs: Any, target: Any) -> tuple[Tensor, float | None]:
+            value, recorder = self._call_loss(outputs, target, seed)
+            return value, recorder.weight()
+
+        versions = [tensor._version for tensor in batches.tensors(outputs)]
+        value, recorder = self._call_loss(outputs, target, seed)
+        if versions != [tensor._version for tensor in batches.tensors(outputs)]:
+            raise CamberError(
+                "The loss writes to the model's output in place, so there is no output left to "
+                "differentiate it at. Use an operation that makes a new tensor there."
+            )
+        source = recorder.source_of(value)
+        if source is not None and isinstance(outputs, Tensor):
+            known, others = source
+            with self.running(seed) if known.output is not outputs else ExitStack():
+                rearranged, owner = trace_rows(
+                    self.objective.loss, outputs, target, known.output, samples
+                )
+            if rearranged:
+                known.samples, known.owner = samples, owner
+                known.bypass = any(depends_on(other, self.leaves) for other in others)
+                return known, True
+        hint = recorder.weight()
+        return GeneralLoss(evaluate, outputs, target, samples, value, hint, self.leaves), False
+
+    def penalty(self) -> Tensor | None:
+        """The penalty, with its graph."""
+        if self.objective.penalty is None:
+            return None
+        with self.running(self.objective.seed % 2**32):
+            value = torch.as_tensor(
+                self.objective.penalty(self.objective.model), device=self.device
+            )
+        if value.numel() != 1 or not bool(value.isfinite()):
+            raise CamberError(f"The penalty must be one finite number, not {value.detach()}.")
+        return value.reshape(())

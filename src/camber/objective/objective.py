@@ -1,0 +1,127 @@
+"""The objective: a model, a loss and data."""
+
+import copy
+from collections.abc import Callable, Iterable
+from numbers import Real
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from camber.base.errors import InvalidArgument, require_choice, require_count
+from camber.base.memory import free_bytes
+from camber.objective import parameters
+from camber.objective.data import Data
+from camber.objective.isolation import mix_seed
+
+
+class Objective:
+    """The loss of all the data, as if it were one batch.
+
+    No result depends on how the data is batched, ordered or padded, except through random draws,
+    samples that affect each other, and the batch averages of `KFRA` and `camber.hbp`. Building an
+    objective runs nothing. No use of it, but an optimizer's step, changes the model, its buffers,
+    its `.grad` or the random state.
+
+    Args:
+        model: Any module, as it is.
+        loss: A `torch.nn` loss or any function `(output, target) -> scalar`. With `None`,
+            `forward` returns the loss itself: a scalar, or one value per sample.
+        data: One batch (a tuple, a mapping, a tensor, or a list of tensors), or any other iterable
+            of batches. Samples lie along axis 0. Batches are moved to the model's device.
+        forward: `(model, batch) -> (output, target)`. By default `(x, y)` gives `model(x), y`; a
+            mapping is passed as keywords, less `labels`, which is the target; and a Hugging Face
+            output stands for its logits.
+        params: Names, glob patterns, modules or tensors. Default: all that require grad.
+        penalty: `(model) -> scalar`, added once. It enters `Loss`, `Gradient`, `Hessian` and the
+            summed `DiagHessian`, and nothing else.
+        reduction: `"mean"` or `"sum"`, for a loss that camber does not know. Default: inferred,
+            and checked on every batch.
+        weight: `batch -> the count that such a loss's mean divides by`. Default: the samples.
+        single_batch: Whether `data` is one batch, where its form does not tell.
+        micro_batch: The most samples to run at once. A batch whose samples affect each other is
+            never cut.
+        memory: The bytes that camber may hold. Default: half of what is free at the first use.
+        coupled: What per-sample quantities do when samples affect each other: `"refuse"`, or
+            `"approximate"`, which splits the gradient by row.
+        seed: Fixes dropout masks, Monte-Carlo draws and a loader's shuffling.
+        group: A `torch.distributed` process group. Each rank brings its shard of the data.
+        progress: Whether to show bars. Default: on a terminal or in a notebook, after two seconds.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Callable[[Any, Any], Tensor] | None,
+        data: Any,
+        *,
+        forward: Callable[[Any, Any], Any] | None = None,
+        params: Any = None,
+        penalty: Callable[[Any], Tensor] | None = None,
+        reduction: Literal["mean", "sum"] | None = None,
+        weight: Callable[[Any], Any] | None = None,
+        single_batch: bool | None = None,
+        micro_batch: int | None = None,
+        memory: float | None = None,
+        coupled: Literal["refuse", "approximate"] = "refuse",
+        seed: int = 0,
+        group: Any = None,
+        progress: bool | None = None,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise InvalidArgument(f"model must be an nn.Module, not a {type(model).__name__}.")
+        if isinstance(loss, type):
+            raise InvalidArgument(f"loss is a class. Pass an instance: {loss.__name__}().")
+        functions = {"loss": loss, "forward": forward, "penalty": penalty, "weight": weight}
+        for name, function in functions.items():
+            if function is not None and not callable(function):
+                raise InvalidArgument(f"{name} must be callable, not a {type(function).__name__}.")
+        if memory is not None and not (isinstance(memory, Real) and 0 < memory < float("inf")):
+            raise InvalidArgument(f"memory must be a positive number of bytes, not {memory!r}.")
+        require_choice("reduction", reduction, (None, "mean", "sum"))
+        require_choice("coupled", coupled, ("refuse", "approximate"))
+        require_count("micro_batch", micro_batch, optional=True)
+        self.model, self.loss, self.forward, self.penalty = model, loss, forward, penalty
+        self.reduction, self.weight, self.micro_batch = reduction, weight, micro_batch
+        self.coupled, self.seed, self.group, self.progress = coupled, int(seed), group, progress
+        self.memory = None if memory is None else int(memory)
+        self.data = Data(data, single_batch, forward is not None)
+        self.layout = parameters.choose(model, params)
+        self.has_warned = False
+        self.is_step = False
+        self.new_buffers: list[tuple[nn.Module, str, Tensor]] | None = None
+        self._budget = self.memory
+
+    def __repr__(self) -> str:
+        loss = getattr(self.loss, "__name__", type(self.loss).__name__)
+        return f"<Objective: {type(self.model).__name__}, {loss}, {self.layout.size:,} parameters>"
+
+    def budget(self, device: torch.device) -> int:
+        """`memory`, or its default. It is fixed once, so that all jobs cut the batches alike."""
+        if self._budget is None:
+            self._budget = free_bytes(device) // 2
+        return self._budget
+
+
+def for_step(objective: Objective, tensors: Iterable[Tensor], step: int) -> Objective:
+    """The objective as an optimizer sees it in one step of training.
+
+    It draws new masks, tolerates coupled samples, does not warn of dropout, and notes the buffers
+    as its first forward pass leaves them, for `commit_buffers`.
+    """
+    trained = copy.copy(objective)
+    trained.layout = parameters.choose(objective.model, list(tensors))
+    trained.seed, trained.coupled = mix_seed(objective.seed, step), "approximate"
+    trained.is_step, trained.new_buffers = True, None
+    return trained
+
+
+def commit_buffers(objective: Objective) -> None:
+    """Updates running statistics once, as one plain forward pass would have."""
+    with torch.no_grad():
+        for module, name, value in objective.new_buffers or ():
+            current = getattr(module, name, None)
+            if current is not None and current.shape == value.shape:
+                current.copy_(value)
+            else:
+                module.register_buffer(name, value.detach())

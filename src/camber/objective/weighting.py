@@ -1,0 +1,217 @@
+"""Finds out how a loss that camber does not know adds up over samples, and keeps checking it.
+
+A loss adds up if its total on some samples is the sum of its totals on parts of them. Gradients are
+compared as well as values, as the values of an untrained model are alike on any samples.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from camber.base.errors import CamberError
+from camber.objective import batches
+from camber.objective.batches import Batch
+from camber.objective.evaluation import Evaluator, Piece
+from camber.objective.losses.general import GeneralLoss
+from camber.objective.losses.given import GivenLoss
+from camber.objective.nodes import gradients
+from camber.objective.precision import agree, rounding, widened
+
+_WAY_OUT = (
+    'Pass reduction="sum", or reduction="mean" with weight=lambda batch: the count that the mean '
+    "divides by. Or give all the data as one batch."
+)
+
+
+@dataclass(frozen=True)
+class _Scheme:
+    reduction: str
+    hinted: bool = False  # the weight is that of a known mean inside the loss
+
+
+@dataclass
+class _Part:
+    """What the loss is a function of, for some samples."""
+
+    arguments: Any
+    batch: Batch
+    rows: int
+
+    def take(self, samples: int, index: slice) -> "_Part":
+        rows = len(range(samples)[index]) * self.rows // samples
+        return _Part(*(batches.take(x, samples, index) for x in (self.arguments, self.batch)), rows)
+
+
+@dataclass
+class _Function:
+    """A loss that can be evaluated on parts of a batch, and what it is differentiated in."""
+
+    evaluate: Callable[[Any], tuple[Tensor, float | None]]
+    leaves: list[Tensor]
+    whole: _Part
+
+
+@contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        for module, _ in modes:
+            module.training = False
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+class Weighting:
+    """The reduction and the weights of an unknown loss during the passes of one job."""
+
+    def __init__(self, evaluator: Evaluator) -> None:
+        self.evaluator, self.objective = evaluator, evaluator.objective
+        self.scheme: _Scheme | None = None
+        given = self.objective.reduction
+        self.declared = given == "sum" or self.objective.weight is not None
+        self.trusted = given is not None and self.objective.weight is not None
+        self.start_pass()
+
+    def start_pass(self) -> None:
+        self._previous: _Part | None = None
+        self._failure: str | None = None
+
+    def weigh(self, piece: Piece) -> None:
+        """Settles a piece's reduction and weight, by the scheme that `check` has found."""
+        loss = piece.loss
+        assert isinstance(loss, GeneralLoss | GivenLoss)
+        scheme = self.scheme or self._schemes(loss.hint)[-1]
+        loss.weigh(scheme.reduction, self._weight(self._function(piece).whole, scheme, loss.hint))
+        if isinstance(loss, GeneralLoss) and self._failure is None:
+            function = self._function(piece)
+            loss.sample_total = lambda n: self._total(
+                function, function.whole.take(loss.samples, slice(n, n + 1)), scheme
+            )[0]
+
+    def check(self, piece: Piece, cuts: Sequence[slice], *, alone: bool) -> bool:
+        """Whether the loss of a batch is the sum of that of its `cuts`.
+
+        Raises if the batch does not add up with the others, unless it is `alone`.
+        """
+        loss, samples = piece.loss, piece.samples
+        assert isinstance(loss, GeneralLoss | GivenLoss)
+        if isinstance(loss, GivenLoss) and (loss.output.ndim or alone or self.trusted):
+            return True
+        function = self._function(piece)
+        whole = function.whole
+        if len(cuts) == 1:
+            cuts = [slice(0, 1), slice(1, None)]
+        parts = [whole.take(samples, cut) for cut in cuts] if samples > 1 else [whole, whole]
+        joined = whole.arguments if samples > 1 else batches.join([whole.arguments] * 2)
+        schemes = [self.scheme] if self.scheme else self._schemes(loss.hint)
+        passing = next((s for s in schemes if self._adds_up(function, parts, joined, s)), None)
+        self._failure = (
+            None if passing else f"on batch {piece.batch_index} it is not the sum of its parts"
+        )
+        self.scheme = self.scheme or passing
+        if self.scheme is None:  # it matters for the scale of per-sample results alone
+            twice = batches.join([whole.arguments] * 2)
+            fits = (s for s in schemes if self._adds_up(function, [whole] * 2, twice, s))
+            self.scheme = next(fits, schemes[-1])
+        if not (alone or self.trusted):
+            link = whole if isinstance(loss, GeneralLoss) else whole.take(samples, slice(0, 1))
+            self._check_across(function, link, piece.batch_index)
+        return passing is not None
+
+    def _check_across(self, function: _Function, part: _Part, index: int) -> None:
+        previous, failure = self._previous, self._failure
+        assert self.scheme is not None
+        detached = batches.map_leaves(
+            lambda x: x.detach() if isinstance(x, Tensor) else x, part.arguments
+        )
+        self._previous = _Part(detached, part.batch, part.rows)
+        if failure is None and previous is not None:
+            joined = batches.join([previous.arguments, part.arguments])
+            if joined is not None:
+                if not self._adds_up(function, [previous, part], joined, self.scheme):
+                    failure = f"batches {index - 1} and {index} together are not the sum of the two"
+            elif self.scheme == _Scheme("mean") and not (self.declared or self.objective.reduction):
+                failure = "it is a mean, and the batches differ in shape"
+        if failure is not None:
+            raise CamberError(
+                f"camber cannot tell how this loss adds up over batches: {failure}. {_WAY_OUT}"
+            )
+
+    def _schemes(self, hint: float | None) -> list[_Scheme]:
+        """The candidates; the last is the default."""
+        given, weighted = self.objective.reduction, self.objective.weight is not None
+        if given == "sum":
+            return [_Scheme("sum")]
+        summed = [] if given or weighted else [_Scheme("sum")]
+        hinted = [] if hint is None or weighted else [_Scheme("mean", hinted=True)]
+        return [*summed, *hinted, _Scheme("mean")]
+
+    def _function(self, piece: Piece) -> _Function:
+        loss, evaluator = piece.loss, self.evaluator
+        if isinstance(loss, GeneralLoss):
+            evaluate = loss.evaluate
+            rows = (
+                piece.samples
+                if loss.owner is None or self.objective.reduction
+                else len(loss.output)
+            )
+            whole = _Part((loss.rebuild(loss.leaf), loss.target), piece.batch, rows)
+            return _Function(lambda arguments: evaluate(*arguments), [loss.leaf], whole)
+        seed = piece.seed
+
+        def rerun(batch: Batch) -> tuple[Tensor, float | None]:
+            with evaluation_mode(self.objective.model):  # no dropout, no batch statistics
+                given = evaluator.piece(batch, seed).loss
+            assert isinstance(given, GivenLoss)
+            return given.output, given.hint
+
+        return _Function(rerun, evaluator.leaves, _Part(piece.batch, piece.batch, piece.samples))
+
+    def _weight(self, part: _Part, scheme: _Scheme, hint: float | None) -> float:
+        if scheme.reduction == "mean" and self.objective.weight is not None:
+            weight = float(self.objective.weight(part.batch))
+            if not 0 <= weight < float("inf"):
+                raise CamberError(f"`weight` must give a count of zero or more, not {weight}.")
+            return weight
+        return hint if scheme.hinted and hint is not None else float(part.rows)
+
+    def _total(self, function: _Function, part: _Part, scheme: _Scheme) -> tuple[Tensor, float]:
+        value, hint = function.evaluate(part.arguments)
+        weight = self._weight(part, scheme, hint)
+        if not weight:
+            return value.new_zeros(()), weight
+        return widened(value) * (weight if scheme.reduction == "mean" else 1), weight
+
+    def _adds_up(
+        self, function: _Function, parts: list[_Part], joined: Any, scheme: _Scheme
+    ) -> bool:
+        try:
+            totals, weights = zip(
+                *(self._total(function, part, scheme) for part in parts), strict=True
+            )
+            value = function.evaluate(joined)[0]
+        except (RuntimeError, ValueError, IndexError, AssertionError):
+            return False  # it does not run on other samples; the caller refuses or leaves it whole
+        if not sum(weights):
+            return True
+        whole = widened(value) * (sum(weights) if scheme.reduction == "mean" else 1)
+        return totals_agree(whole, list(totals), function.leaves)
+
+
+def totals_agree(whole: Tensor, parts: list[Tensor], leaves: list[Tensor]) -> bool:
+    """Whether the parts sum to the whole, in value and in gradient."""
+    tolerance = max(rounding(leaf.dtype) for leaf in leaves)
+    stacked = torch.stack(parts)
+    if not abs(float((stacked.sum() - whole).detach())) <= tolerance * float(
+        stacked.detach().abs().sum()
+    ):
+        return False
+    slopes = [gradients([total], leaves) for total in (whole, stacked.sum())]
+    first, second = (torch.cat([widened(g).flatten() for g in side]) for side in slopes)
+    return agree(first, second, tolerance)
