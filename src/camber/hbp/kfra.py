@@ -1,21 +1,55 @@
 """KFRA (Botev, Ritter and Barber 2017): the averaged recursion without its residuals."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from camber.base.errors import CamberError
+from camber.base.errors import CamberError, InvalidArgument
 from camber.base.quantities import KFRA
 from camber.hbp.averaged import Averaged
 from camber.hbp.chain import Stage
 from camber.hbp.factors import Factors, arrangement, output_factor, patches
+from camber.hbp.passes import ChainSweep
 from camber.hbp.recursion import Message, backpropagate
-from camber.linalg.kronecker_block import Run
+from camber.linalg.kronecker import KroneckerOperator
+from camber.linalg.kronecker_block import KroneckerBlock, Run
+from camber.objective.evaluation import Piece
+from camber.objective.objective import Objective
 
 _PATCH_ENTRIES = 2**22
+
+
+def kfra(
+    objective: Objective, quantity: KFRA, *, backpack_convention: bool = False
+) -> KroneckerOperator:
+    """The Kronecker operator of `collect(objective, quantity)`, in one pass over whole batches."""
+    if quantity.empirical:
+        raise InvalidArgument(
+            "KFRA passes the loss Hessian backwards and has no empirical form. Use "
+            "KFAC(empirical=True)."
+        )
+    sweep = ChainSweep(objective, "KFRA", twice=True, whole=True)
+    # A backbone that was left out would cost memory for a graph that nobody reads.
+    sweep.tracks_input = len(sweep.leaves) == len(list(objective.model.parameters()))
+
+    def of_piece(piece: Piece) -> dict[str, Factors]:
+        mask = piece.batch.get("attention_mask") if isinstance(piece.batch, Mapping) else None
+        if isinstance(mask, Tensor) and not mask.all():
+            raise CamberError("KFRA's batch averages cannot leave padding out. Use KFLR.")
+        rules = KfraRules(piece.samples, quantity=quantity, backpack_convention=backpack_convention)
+        stages, message = sweep.chain(piece, rules, "zero")
+        return rules.factors(stages, message.hessian)
+
+    blocks = [factors.block() for factors in sweep.summed_factors(of_piece).values()]
+    used = {run.name for block in blocks for run in block.runs}
+    for name, parameter in sweep.parameters.items():
+        if name not in used:
+            zeros = torch.zeros(1, parameter.numel(), dtype=sweep.dtype, device=sweep.device)
+            blocks.append(KroneckerBlock(Run(name, 0, parameter.numel()), zeros, None))
+    return KroneckerOperator(objective.layout, blocks)
 
 
 @dataclass(frozen=True)
@@ -27,7 +61,7 @@ class KfraRules(Averaged):
         backpack_convention: Sum over the positions in both factors, as BackPACK does.
     """
 
-    alternative: str = "KFRA needs that. Use KFLR, which takes any model."
+    alternative: str = "Use KFLR in place of KFRA: it takes any model."
     quantity: KFRA = field(default_factory=KFRA)
     backpack_convention: bool = False
 
