@@ -211,6 +211,17 @@ class Once(torch.autograd.Function):
         return 2 * ctx.saved_tensors[0] * gradient
 
 
+class Detached(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.slope = 2 * x
+        return x**2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.slope.detach() * gradient
+
+
 @pytest.mark.parametrize(
     ("module", "size", "options", "message"),
     [
@@ -224,7 +235,8 @@ class Once(torch.autograd.Function):
         (nn.Tanh(), 9, {"split": 0}, "split must"),
         (nn.Tanh(), None, {"output_gradient": None}, "output_hessian is needed"),
         (nn.GRU(3, 3), 9, {}, "one tensor"),
-        (Once.apply, 9, {}, "cannot be differentiated"),
+        (Once.apply, 9, {}, "once_differentiable"),
+        (Detached.apply, 9, {}, "finite differences"),
     ],
 )
 def test_refusals(module, size, options, message):

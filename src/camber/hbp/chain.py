@@ -15,9 +15,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
-from camber.base.errors import CamberError
 from camber.hbp.derivatives import Derivative, Port
-from camber.objective.nodes import is_custom
 
 _LAYERS = (
     *(nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d),
@@ -45,14 +43,12 @@ class Stage:
         output: z.
         call: The innermost module call that computes just this stage, if there is one.
         params: The chosen parameters that it uses, and no other stage does.
-        opaque: Whether it holds a custom `autograd.Function`.
     """
 
     source: Port | None
     output: Port
     call: Call | None
     params: dict[str, Tensor] = field(default_factory=dict)
-    opaque: bool = False
 
     def __post_init__(self) -> None:
         self.leaves = {name: Port.of(parameter) for name, parameter in self.params.items()}
@@ -63,7 +59,8 @@ class Stage:
             kind = type(self.call.module).__name__
             return f"{kind} {self.call.name!r}" if self.call.name else kind
         if self.params:
-            return f"the code that uses {', '.join(self.params)}"
+            names = [*self.params][:3] + ["…"] * (len(self.params) > 3)
+            return f"the code that uses {', '.join(names)}"
         return f"the code that ends in {self.output.edge.node.name()}"
 
     @cached_property
@@ -92,7 +89,7 @@ class Stage:
 
     def _derivative(self, source: Port, label: str) -> Derivative:
         affine = self.layer is not None
-        return Derivative(self.output, source, label, affine=affine, opaque=self.opaque)
+        return Derivative(self.output, source, label, affine=affine)
 
 
 def _port(value: object) -> Port | None:
@@ -145,10 +142,6 @@ def find_stages(
     Without a `source`, the chain starts at the first stage that uses one of `params`.
     """
     order = _upstream(output.edge.node, set())
-    if any(type(node).__name__ == "CheckpointFunctionBackward" for node in order):
-        raise CamberError(
-            "Reentrant checkpointing hides modules from autograd. Use use_reentrant=False."
-        )
     used = {edge for node in order for edge in node.next_functions}
     ports = {port.key: port for call in calls for port in (call.source, call.output) if port}
     inner = [
@@ -167,10 +160,9 @@ def find_stages(
         assert end is not None
         nodes = _upstream(end.edge.node, seen)
         own = {names[node]: params[names[node]] for node in nodes if node in names}
-        opaque = any(map(is_custom, nodes))
         if stages or own or source is not None:
             call = spanning.get(_span(start, end))
-            stages.append(Stage(start if stages else source, end, call, own, opaque))
+            stages.append(Stage(start if stages else source, end, call, own))
     return stages
 
 

@@ -76,15 +76,10 @@ class Derivative:
         source: An input or a parameter.
         label: What computes z, for messages.
         affine: Whether z is known to have no second derivative.
-        opaque: Whether a custom `autograd.Function` takes part, so that the results need a check.
     """
 
-    def __init__(
-        self, output: Port, source: Port, label: str, *, affine: bool = False, opaque: bool = False
-    ) -> None:
+    def __init__(self, output: Port, source: Port, label: str, *, affine: bool = False) -> None:
         self.output, self.source, self.label, self.affine = output, source, label, affine
-        if opaque:
-            self._require_second_derivative()
 
     def pull(self, cotangent: Tensor) -> Tensor:
         """Jᵀu."""
@@ -145,15 +140,6 @@ class Derivative:
                 "not elementwise. Use residual='zero' or 'exact'."
             )
         return Residual(lambda tangent: _vjp(pulled, self.source, tangent))
-
-    def _require_second_derivative(self) -> None:
-        cotangent = self.output.random()
-        pulled = self.pull(cotangent)
-        if not self.source.agree(pulled @ pulled, self.push(pulled) @ cotangent.to(pulled)):
-            raise CamberError(
-                f"{self.label} holds an autograd.Function whose backward cannot be "
-                "differentiated (as with once_differentiable). Write it with PyTorch operations."
-            )
 
 
 def _shaped(flat: Tensor, port: Port) -> Tensor:

@@ -72,7 +72,7 @@ class KfraRules(Averaged):
             if not set(map(id, stage.params.values())) <= set(map(id, own)):
                 raise CamberError(
                     f"KFRA needs a chain of modules, each used once, but {stage.label} branches, "
-                    "reuses a weight or uses one outside its module. Use KFLR, which takes any "
+                    "reuses a weight or takes one from elsewhere. Use KFLR, which takes any "
                     "model."
                 )
         return backpropagate(stages, Message(loss_hessian, None), self, "zero").blocks

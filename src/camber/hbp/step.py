@@ -19,7 +19,9 @@ from camber.linalg.dense import Dense, to_operator
 from camber.linalg.function_operator import FunctionOperator
 from camber.linalg.layout import Layout
 from camber.linalg.operator import Operator
+from camber.objective.custom_functions import check_custom_functions, refuse_hidden_graphs
 from camber.objective.isolation import isolated, recording_gradients
+from camber.objective.nodes import walk
 from camber.objective.parameters import Fingerprint
 from camber.objective.substitutes import differentiable
 
@@ -121,18 +123,28 @@ def _stages(
     link = []
     if layers and any(isinstance(layers[-1], a) and isinstance(last, b) for a, b in _LINKS):
         link = [layers.pop()]
-    with isolated(root), differentiable(twice=True), recording(root) as calls:
-        value = x.detach().clone()
-        if x.is_floating_point():
-            value = value.requires_grad_().clone()  # no leaf, so that it can be changed in place
-        source = boundary = Port.of(value) if value.requires_grad else None
-        for layer in layers:
-            value = layer(value)
-            boundary = Port.of(value) if getattr(value, "requires_grad", False) else None
-        is_separable = isinstance(value, Tensor)
-        for layer in link:
-            value = layer(value)
-        value = last(value) if target is None else last(value, _ordinary(target))
+    leaf = x.detach().clone().requires_grad_(x.is_floating_point())
+
+    def run() -> tuple[Port | None, Port | None, Any]:
+        """The places of the input and of the loss's input, and the result."""
+        with isolated(root), differentiable(twice=True):
+            value = leaf.clone()  # no leaf, so that it can be changed in place
+            source = Port.of(value) if value.requires_grad else None
+            for layer in layers:
+                value = layer(value)
+            if not isinstance(value, Tensor):
+                raise CamberError("The modules before the loss must hand it one tensor.")
+            boundary = Port.of(value) if value.requires_grad else None
+            for layer in link:
+                value = layer(value)
+            return (
+                source,
+                boundary,
+                last(value) if target is None else last(value, _ordinary(target)),
+            )
+
+    with recording(root) as calls:
+        source, boundary, value = run()
     if not isinstance(value, Tensor) or not value.requires_grad:
         raise CamberError(
             f"{type(module).__name__} must return one tensor that depends differentiably on its "
@@ -143,20 +155,20 @@ def _stages(
             f"The output has shape {tuple(value.shape)}, so output_hessian is needed. Only a "
             "scalar loss does without."
         )
+    graph, leaves = walk(value), [t for t in (leaf, *params.values()) if t.requires_grad]
+    refuse_hidden_graphs(graph)
+    check_custom_functions(graph, lambda: run()[2], leaves)
     stages = find_stages(calls, source, Port.of(value), params)
     if not is_loss:
         return stages, []
     ends = [stage.output.key for stage in stages]
-    if not is_separable or (boundary and boundary.key not in [*ends, source and source.key]):
-        raise CamberError(
-            "The modules before the loss must hand it one tensor and share no parameter with it."
-        )
+    if boundary and boundary.key not in [*ends, source and source.key]:
+        raise CamberError("The loss shares a parameter with the modules before it. Use Hessian.")
     count = ends.index(boundary.key) + 1 if boundary and boundary.key in ends else 0
     tail = stages[count:]
     own = {name: p for stage in tail for name, p in stage.params.items()}
-    opaque = any(stage.opaque for stage in tail)
     call = tail[0].call if len(tail) == 1 else None
-    return stages[:count], [Stage(tail[0].source, tail[-1].output, call, own, opaque)]
+    return stages[:count], [Stage(tail[0].source, tail[-1].output, call, own)]
 
 
 def _members(module: Any) -> list[Any]:
