@@ -21,6 +21,8 @@ Middle = Callable[[Tensor], Tensor]
 
 
 def _prepare(middle_of: Callable[[Piece], Middle], sweep: Sweep, piece: Piece) -> Product:
+    if sweep.per_sample:
+        sweep.require_samples(piece)
     middle = middle_of(piece)
     sweep.check_derivatives(piece, second=False)
     jacobian = Linearization(piece.loss.output, sweep.parameters)

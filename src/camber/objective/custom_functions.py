@@ -113,9 +113,9 @@ def check_existing_functions(graph: Graph, like: Tensor) -> None:
     check_custom_functions(graph, None, [like])
     for node in _custom_nodes(graph):
         held = [*node.saved_tensors, *(x for x in vars(node).values() if isinstance(x, Tensor))]
-        floating = [tensor for tensor in held if tensor.is_floating_point()]
-        if floating and not any(tensor.requires_grad for tensor in floating):
-            raise _refusal(node, "its backward reads only tensors that autograd cannot follow")
+        constants = sum(x.is_floating_point() and not x.requires_grad for x in held)
+        if constants > sum(source is None for source, _ in node.next_functions):
+            raise _refusal(node, "it saves an intermediate result, which autograd cannot follow")
 
 
 def _typical(tensor: Tensor) -> float:

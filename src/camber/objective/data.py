@@ -60,6 +60,15 @@ class Data:
         streams = isinstance(getattr(self.source, "dataset", None), IterableDataset)
         return len(self.source) if isinstance(self.source, Sized) and not streams else None
 
+    def expected_samples(self) -> int | None:
+        """N, as far as it can be told without a pass."""
+        if self.kept is not None:
+            return sum(batches.count_samples(batch) or 0 for batch in self.kept)
+        loader = self.source
+        if getattr(loader, "batch_size", None) is None or self.batch_count() is None:
+            return None
+        return min(len(loader) * loader.batch_size, len(getattr(loader, "dataset", ())))
+
     def read(self, memory: int) -> Iterator[Batch]:
         """One pass. Kept batches take a quarter of `memory`; all of it if there is no other way."""
         if self.kept is None and isinstance(self.source, Iterator):

@@ -20,6 +20,7 @@ from camber.objective.losses.general import GeneralLoss
 from camber.objective.losses.given import GivenLoss
 from camber.objective.losses.recognition import Recorder, trace_rows
 from camber.objective.nodes import Graph, depends_on, walk
+from camber.objective.padding import noting_masks
 from camber.objective.precision import summing_dtype
 from camber.objective.substitutes import Substitutes, differentiable
 
@@ -35,6 +36,7 @@ class Piece:
         outputs: What `forward` gave the loss.
         weighed: Whether the loss's reduction and weight are settled.
         random: Whether the model drew random numbers.
+        masks: The (N, T) attention masks, if the job asked for them.
         offset: The position of the first sample in this rank's data.
         batch_index: Which batch the samples come from.
         coupling: Why its samples affect each other, if a per-sample job goes on regardless.
@@ -48,6 +50,7 @@ class Piece:
     channels_last: bool = False
     weighed: bool = True
     random: bool = False
+    masks: list[Tensor] = field(default_factory=list)
     offset: int = 0
     batch_index: int = 0
     graph_bytes: int = 0
@@ -103,7 +106,7 @@ class Evaluator:
     """
 
     def __init__(self, objective: "Objective", twice: bool) -> None:
-        self.objective, self.twice = objective, twice
+        self.objective, self.twice, self.finds_masks = objective, twice, False
         self.parameters = parameters.look_up(objective.model, objective.layout)
         self.leaves = list(self.parameters.values())
         self.device = next(objective.model.parameters()).device
@@ -148,7 +151,11 @@ class Evaluator:
         extra = dict(CHANNELS_LAST) if channels_last else {}
         if self.objective.loss is None:
             extra |= recorder.substitutes()
-        with self.running(seed, extra):
+        masks: list[Tensor] = []
+        noting = (
+            noting_masks(self.objective.model, batch, masks) if self.finds_masks else ExitStack()
+        )
+        with self.running(seed, extra), noting:
             state = RandomState([self.device])
             outputs, target = self.forward(batch)
             random, buffers = state.has_advanced(), self._buffers()
@@ -157,7 +164,9 @@ class Evaluator:
             loss, weighed = self._given_loss(outputs, samples, recorder)
         else:
             loss, weighed = self.loss_of(outputs, target, samples, seed)
-        return Piece(loss, outputs, batch, seed, channels_last, weighed, random, buffers=buffers)
+        return Piece(
+            loss, outputs, batch, seed, channels_last, weighed, random, masks, buffers=buffers
+        )
 
     def _buffers(self) -> list[tuple[nn.Module, str, Tensor]] | None:
         if not self.objective.is_step:
@@ -199,6 +208,13 @@ class Evaluator:
             value, recorder = self._call_loss(outputs, target, seed)
             return value, recorder.weight()
 
+        if (
+            isinstance(outputs, Tensor)
+            and outputs.is_floating_point()
+            and not outputs.requires_grad
+        ):
+            # A graph, however short, shows what the loss does to the output.
+            outputs = outputs.detach().requires_grad_().view_as(outputs)
         versions = [tensor._version for tensor in batches.tensors(outputs)]
         value, recorder = self._call_loss(outputs, target, seed)
         if versions != [tensor._version for tensor in batches.tensors(outputs)]:

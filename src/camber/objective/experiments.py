@@ -20,6 +20,7 @@ from camber.objective.channels_last import CHANNELS_LAST
 from camber.objective.evaluation import Evaluator, Piece
 from camber.objective.isolation import RandomState, replaced_values
 from camber.objective.nodes import kind, signature
+from camber.objective.parameters import frozen
 from camber.objective.precision import agree, noise_like, rounding
 from camber.objective.weighting import Weighting, evaluation_mode, totals_agree
 
@@ -173,11 +174,7 @@ class Experiments:
         """No graph, and no weight of all zeros, which would hide what comes before it."""
         generator, leaves = torch.Generator().manual_seed(0), self.evaluator.leaves
         zeros = [leaf for leaf in leaves if not bool(leaf.any())]
-        with ExitStack() as stack:
-            stack.enter_context(replaced_values((x, 0.1 * noise_like(x, generator)) for x in zeros))
-            for leaf in leaves:
-                stack.callback(leaf.requires_grad_, leaf.requires_grad)
-                leaf.requires_grad_(False)
+        with replaced_values((x, 0.1 * noise_like(x, generator)) for x in zeros), frozen(leaves):
             yield
 
     def _run(self, batch: Batch, *, channels_last: bool = False) -> list[Tensor]:

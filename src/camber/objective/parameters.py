@@ -86,6 +86,19 @@ def exposed(model: nn.Module, chosen: dict[str, Tensor]) -> Iterator[None]:
                 parameter._backward_hooks.update(hooks)
 
 
+@contextmanager
+def frozen(leaves: list[Tensor]) -> Iterator[None]:
+    """Builds no graph. Unlike `no_grad`, it lets a model take derivatives of its own."""
+    required = [leaf.requires_grad for leaf in leaves]
+    try:
+        for leaf in leaves:
+            leaf.requires_grad_(False)
+        yield
+    finally:
+        for leaf, flag in zip(leaves, required, strict=True):
+            leaf.requires_grad_(flag)
+
+
 @lru_cache(maxsize=64)
 def _probe(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.randn(size, generator=torch.Generator().manual_seed(0)).to(device, dtype)

@@ -1,7 +1,7 @@
 """Passes over the data: the one loop that every operator and quantity is built on."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -37,12 +37,13 @@ class Sweep(Evaluator):
     Args:
         label: What the progress bar shows.
         twice: Whether graphs will be differentiated two times.
-        per_sample: Whether the job tells samples apart, so that `coupled` applies.
+        per_sample: Whether the job tells samples apart, so that `Piece.coupling` is needed.
         whole: Never cut a batch.
 
     Attributes:
         tally: The counts: of this rank during a pass, of all ranks after it.
         needs_order: Whether passes must agree in the order of the samples.
+        builds_graphs: Whether pieces have graphs. Values alone need none.
         is_part: Whether the data is a part of a larger whole, so that no target need count.
         largest_piece: The bytes of the largest graph so far.
     """
@@ -63,6 +64,7 @@ class Sweep(Evaluator):
         super().__init__(objective, twice)
         self.label, self.per_sample, self.whole = label, per_sample, whole
         self.needs_order = self.is_part = False
+        self.builds_graphs = True
         self.tally = Tally()
         self.largest_piece = 0
         self._weighting = Weighting(self)
@@ -85,22 +87,27 @@ class Sweep(Evaluator):
                 need a single all-reduce.
         """
         group, self.tally = self.objective.group, Tally()
-        try:
-            with self.session():
-                sums = work()
-        except Exception as error:
-            if group is not None:  # the other ranks are waiting
-                if zeros is None:
-                    ranks.complete(group, {}, f"{type(error).__name__}: {error}", self.device)
-                else:
-                    self._all_reduce(zeros(), failed=True)
-            raise
+        with self.failing_together(zeros), self.session():
+            sums = work()
         if group is not None:
             sums = sums if zeros else ranks.complete(group, sums, None, self.device)
             sums = self._all_reduce(sums, failed=False)
         if not self.is_part:
             self.tally.require_data()
         return sums
+
+    @contextmanager
+    def failing_together(self, zeros: Callable[[], Sums] | None = None) -> Iterator[None]:
+        """Passes an error on to the other ranks, which wait at the end of their next `run`."""
+        try:
+            yield
+        except Exception as error:
+            group = self.objective.group
+            if group is not None and zeros is None:
+                ranks.complete(group, {}, f"{type(error).__name__}: {error}", self.device)
+            elif group is not None and zeros is not None:
+                self._all_reduce(zeros(), failed=True)
+            raise
 
     @cached_property
     def _mark(self) -> int:
@@ -112,7 +119,7 @@ class Sweep(Evaluator):
         sums, self.tally = ranks.all_reduce(group, sums, self.tally, failed, self._mark, like)
         return sums
 
-    def pieces(self, skip: int = 0) -> Iterator[Piece]:
+    def pieces(self, skip: int = 0) -> Generator[Piece, None, None]:
         """This rank's pieces, in order. Call it within `run`.
 
         Args:
@@ -141,7 +148,7 @@ class Sweep(Evaluator):
         experiments = Experiments(self, description, batch, samples or 1)
         plan, checked = self._plan(experiments, index)
         piece = self._evaluate(batch, index, plan, 0)
-        if not experiments.confirm(piece):
+        if self.builds_graphs and not experiments.confirm(piece):
             assumed, (plan, checked) = plan, self._plan(experiments, index)
             if (plan.cuts, plan.channels_last) != (assumed.cuts, assumed.channels_last):
                 piece = self._evaluate(batch, index, plan, 0)
@@ -197,7 +204,8 @@ class Sweep(Evaluator):
         if len(plan.cuts) > 1:
             batch = batches.take(batch, plan.cuts[-1].stop, plan.cuts[part])
         seed = mix_seed(self.objective.seed, ranks.rank(self.objective.group), index, part)
-        piece = self.piece(batch, seed, channels_last=plan.channels_last)
+        with ExitStack() if self.builds_graphs else parameters.frozen(self.leaves):
+            piece = self.piece(batch, seed, channels_last=plan.channels_last)
         piece.batch_index, piece.graph_bytes = index, plan.sample_bytes * piece.samples
         return piece
 
@@ -217,15 +225,8 @@ class Sweep(Evaluator):
                 "(counted from 0). Look for NaN or infinity in that batch and in the parameters."
             )
         refuse_hidden_graphs(piece.graph)
-        if self.per_sample:
-            loss.owners()
+        if self.per_sample and loss.owner is not None:
             piece.coupling = piece.coupling or loss.coupling
-            if piece.coupling and objective.coupled == "refuse":
-                raise CamberError(
-                    f"Per-sample results are not defined, as the samples of batch {piece.batch_index} "
-                    f'affect each other: {piece.coupling}. Pass coupled="approximate" to split the '
-                    "gradient by row."
-                )
         if piece.random and not (objective.is_step or objective.has_warned):
             objective.has_warned = True
             warn(
@@ -236,6 +237,24 @@ class Sweep(Evaluator):
             objective.new_buffers = piece.buffers
         piece.offset, self.tally = self.tally.samples, self.tally.plus(loss)
         self.largest_piece = max(self.largest_piece, piece.graph_bytes)
+
+    def require_samples(self, piece: Piece) -> None:
+        """Refuses a piece whose samples cannot be told apart, as `coupled` says."""
+        piece.loss.owners()
+        if piece.coupling and self.objective.coupled == "refuse":
+            raise CamberError(
+                f"Per-sample results are not defined, as the samples of batch {piece.batch_index} "
+                f'affect each other: {piece.coupling}. Pass coupled="approximate" to split the '
+                "gradient by row."
+            )
+
+    def add_up(self, sums: Sums) -> Sums:
+        """A further sum over the ranks, after a pass."""
+        tally = self.tally
+        try:
+            return sums if self.objective.group is None else self._all_reduce(sums, failed=False)
+        finally:
+            self.tally = tally
 
     def check_derivatives(self, piece: Piece, *, second: bool) -> None:
         """Refuses custom functions that would spoil a Jacobian product or, with `second`, a Hessian.

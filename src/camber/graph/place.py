@@ -1,0 +1,62 @@
+"""Where in a parameter an operand lies."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+def stand_in(shape: tuple[int, ...]) -> Tensor:
+    """A tensor whose views give places. Its memory is never touched."""
+    return torch.empty(shape, dtype=torch.uint8)
+
+
+class Place(NamedTuple):
+    """A strided view of a row-major tensor: a transposed weight, or the keys' third of a packed one."""
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def of(cls, view: Tensor) -> "Place":
+        strides = (
+            0 if size == 1 else step for size, step in zip(view.shape, view.stride(), strict=True)
+        )
+        return cls(tuple(view.shape), tuple(strides), int(view.storage_offset()))
+
+    @property
+    def entries(self) -> int:
+        return math.prod(self.size)
+
+    @property
+    def storage_order(self) -> list[int]:
+        """The axes, from the largest stride to the smallest."""
+        return sorted(range(len(self.size)), key=lambda axis: -self.stride[axis])
+
+    @property
+    def is_run(self) -> bool:
+        """Whether its entries are consecutive ones."""
+        step = 1
+        for axis in reversed(self.storage_order):
+            if self.size[axis] > 1 and self.stride[axis] != step:
+                return False
+            step *= self.size[axis]
+        return True
+
+    def within(self, whole: Tensor, leading: int = 0) -> Tensor:
+        """This part of a contiguous tensor, behind its `leading` axes."""
+        size, stride = whole.shape[:leading] + self.size, whole.stride()[:leading] + self.stride
+        return whole.as_strided(size, stride, whole.storage_offset() + self.offset)
+
+    def expand(self, values: Tensor, shape: tuple[int, ...], leading: int = 0) -> Tensor:
+        """Values of this part as a tensor of the whole `shape`, with zeros elsewhere."""
+        lead = values.shape[:leading]
+        values = values.reshape(*lead, *self.size)
+        if self.entries == math.prod(shape):
+            order = [leading + axis for axis in self.storage_order]
+            return values.permute(*range(leading), *order).reshape(lead + shape)
+        whole = values.new_zeros(lead + shape)
+        self.within(whole, leading).copy_(values)
+        return whole

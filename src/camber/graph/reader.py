@@ -1,0 +1,180 @@
+"""Turns a cotangent of the output into per-sample gradients, with one backward pass."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from camber.graph.forms import EVERY, Form, explicit_form
+from camber.graph.ownership import Ownership, rows_first
+from camber.graph.place import Place, stand_in
+from camber.graph.routes import Direct, Route, Router, Through
+from camber.graph.sample_gradient import SampleGradient
+from camber.objective.evaluation import Piece
+from camber.objective.nodes import Node, output_shape, pull_back, pull_back_many
+
+_SMALL = 2**26  # bytes that are not worth saving
+
+
+@dataclass
+class _Allowance:
+    """The entries that rules may keep from one cotangent to the next."""
+
+    entries: int = 0
+
+
+@dataclass
+class _Grouping:
+    """See `Grouping`. Without an ownership, every sample gets all rows."""
+
+    ownership: Ownership | None
+    samples: int
+    like: Tensor
+    allowance: _Allowance
+
+    def __post_init__(self) -> None:
+        valid = None if self.ownership is None else self.ownership.valid
+        self.valid = None if valid is None else valid.to(self.like.device)
+
+    def __call__(self, tensor: Tensor, axes: int = 1) -> Tensor:
+        tensor = tensor.detach()
+        if tensor.is_floating_point():
+            tensor = tensor.to(self.like.dtype)
+        if self.ownership is not None:
+            return self.ownership.group(tensor, axes)
+        rows = tensor.reshape(-1, *tensor.shape[axes:])
+        return rows.expand(self.samples, *rows.shape)
+
+    def may_keep(self, entries: int) -> bool:
+        fits = entries <= self.allowance.entries
+        self.allowance.entries -= entries * fits
+        return fits
+
+
+def direct_uses(route: Route) -> Iterator[Direct]:
+    for step in route:
+        yield from (step,) if isinstance(step, Direct) else direct_uses(step.onward)
+
+
+class Reader:
+    """The per-sample gradients of the parameters in one piece's graph.
+
+    Args:
+        like: A tensor of the type to work in.
+        memory: The bytes that may be held beside the graph.
+    """
+
+    def __init__(
+        self, piece: Piece, parameters: dict[str, Tensor], like: Tensor, memory: int
+    ) -> None:
+        self.piece, self.parameters, self.like, self.memory = piece, parameters, like, memory
+        self.router = Router(piece, parameters)
+        self._allowance = _Allowance()
+
+    def expect_many_cotangents(self) -> None:
+        """Lets rules keep their inputs, such as a convolution's patches."""
+        worthwhile = min(max(2 * self.piece.graph_bytes, _SMALL // 4), self.memory)
+        self._allowance.entries = self._allowance.entries or worthwhile // self.like.element_size()
+
+    def read(self, cotangent: Tensor, names: Collection[str]) -> dict[str, SampleGradient]:
+        """For those of `names` that the output depends on."""
+        routes = {name: route for name, route in self.router.routes.items() if name in names}
+        nodes = list({step.node: None for route in routes.values() for step in direct_uses(route)})
+        edges = [GradientEdge(node, 0) for node in nodes]
+        reached = dict(
+            zip(nodes, pull_back([self.piece.loss.output], edges, [cotangent]), strict=True)
+        )
+        with torch.no_grad():
+            uses = {name: self.forms(route, reached) for name, route in routes.items()}
+        uses |= self._general(cotangent, [name for name in self.router.general if name in names])
+        return {
+            name: self._gradient(self.parameters[name].shape, forms)
+            for name, forms in uses.items()
+            if forms
+        }
+
+    def _gradient(self, shape: tuple[int, ...], forms: list[Form]) -> SampleGradient:
+        return SampleGradient(tuple(shape), forms, self.piece.samples, self.like)
+
+    def grouping(self, ownership: Ownership | None) -> _Grouping:
+        return _Grouping(ownership, self.piece.samples, self.like, self._allowance)
+
+    def forms(self, route: Route, reached: dict[Node, Tensor | None]) -> list[Form]:
+        """The forms of a route, from the cotangents at its direct uses."""
+        forms = []
+        for step in route:
+            if isinstance(step, Through):
+                onward = self.forms(step.onward, reached)
+                if onward:
+                    forms.append(
+                        self._through(step, self._gradient(output_shape(step.node), onward))
+                    )
+            elif (cotangent := reached[step.node]) is not None:
+                group, axes = self.grouping(step.ownership), step.use.row_axes
+                if not step.use.groups_itself:
+                    cotangent = group(rows_first(cotangent, axes), len(axes))
+                forms.append(step.use.form(cotangent, group))
+        return forms
+
+    def _through(self, step: Through, shared: SampleGradient) -> Form:
+        use = step.use
+        if use is None or use.label not in ("linear", "convolution", "embedding"):
+            return Form(step.place, partial(_pull_through, step, shared))
+        rows = rows_first(shared.explicit(EVERY), use.row_axes, 1)
+        rows = rows.reshape(len(rows), -1, *rows.shape[1 + len(use.row_axes) :])
+        return use.form(rows, self.grouping(None))
+
+    def _general(self, cotangent: Tensor, names: list[str]) -> dict[str, list[Form]]:
+        """A backward pass for each sample, batched. Small results share those passes."""
+        leaves = [self.parameters[name] for name in names]
+        places = [Place.of(stand_in(tuple(leaf.shape))) for leaf in leaves]
+        size = self.piece.samples * sum(leaf.numel() for leaf in leaves) * self.like.element_size()
+        if size <= min(_SMALL, self.memory):
+            found = self._by_sample(cotangent, leaves, EVERY) if leaves else []
+            forms = [explicit_form(*pair) for pair in zip(places, found, strict=True)]
+        else:
+            forms = [
+                Form(
+                    place, lambda samples, leaf=leaf: self._by_sample(cotangent, [leaf], samples)[0]
+                )  # type: ignore[misc]
+                for place, leaf in zip(places, leaves, strict=True)
+            ]
+        return {name: [form] for name, form in zip(names, forms, strict=True)}
+
+    def _by_sample(self, cotangent: Tensor, leaves: list[Tensor], samples: slice) -> list[Tensor]:
+        loss, chosen = self.piece.loss, torch.arange(self.piece.samples)[samples]
+        results = [self.like.new_zeros(len(chosen), *leaf.shape) for leaf in leaves]
+        step = self.vectors_at_once()
+        for start in range(0, len(chosen), step):
+            masks = loss.spread(chosen[start : start + step, None] == torch.arange(loss.samples))
+            found = pull_back_many([loss.output], leaves, [cotangent * masks])
+            for result, part in zip(results, found, strict=True):
+                if part is not None:
+                    result[start : start + step] = part
+        return results
+
+    def vectors_at_once(self) -> int:
+        """How many cotangents one batched backward pass may carry."""
+        each = max(self.piece.graph_bytes, 4 * self.piece.loss.output.nbytes, 1)
+        return max(min(min(_SMALL, self.memory) // each, 256), 1)
+
+
+def _pull_through(step: Through, shared: SampleGradient, samples: slice) -> Tensor:
+    """Runs the one node backward for each sample."""
+    cotangents = shared.explicit(samples)
+    dtype = step.node._input_metadata[0].dtype
+
+    def backward(cotangent: Tensor) -> Tensor:
+        results = step.node(cotangent.to(dtype))
+        result = results[step.position] if isinstance(results, tuple) else results
+        return result.to_dense().sum_to_size(step.place.size)
+
+    with torch.no_grad():
+        try:
+            pulled = torch.vmap(backward)(cotangents)
+        except RuntimeError:  # it cannot be batched; a true failure recurs in the loop
+            pulled = torch.stack([backward(cotangent) for cotangent in cotangents])
+    return pulled.to(cotangents.dtype, memory_format=torch.contiguous_format, copy=True)

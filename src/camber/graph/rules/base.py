@@ -1,0 +1,59 @@
+"""What a rule is, and the table of rules."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Protocol
+
+from torch import Tensor
+
+from camber.graph.forms import Form
+from camber.objective.nodes import Node
+
+
+class Grouping(Protocol):
+    """Sorts the rows of a node's saved tensors by sample, and casts them to the working type."""
+
+    valid: Tensor | None
+
+    def __call__(self, tensor: Tensor, axes: int = 1) -> Tensor:
+        """A tensor whose first `axes` axes run over the rows, as (N, T, …)."""
+
+    def may_keep(self, entries: int) -> bool:
+        """Whether so many more numbers are worth holding for the next cotangent."""
+
+
+class Use(ABC):
+    """How one operand of one node gets its gradient, row by row.
+
+    Attributes:
+        label: The rule's name, as `explain` shows it.
+        row_axes: The axes of the node's output whose entries add up in the operand's gradient.
+            An experiment finds out whether they run over the samples, and in which order.
+        is_linear: Whether the node is linear in the operand.
+        groups_itself: Whether `form` takes the cotangent as the node gives it.
+    """
+
+    label: str
+    row_axes: tuple[int, ...]
+    groups_itself = False
+    is_linear = True
+
+    @abstractmethod
+    def form(self, cotangent: Tensor, group: Grouping) -> Form:
+        """Takes the output's cotangent as (N, T, …), with its other axes in their order."""
+
+
+Rule = Callable[[Node, Tensor], Use | None]
+"""(node, a stand-in for the operand) -> its use, or `None` where the rule does not apply."""
+
+RULES: dict[tuple[str, int], Rule] = {}
+
+
+def rule(*keys: tuple[str, int]) -> Callable[[Rule], Rule]:
+    """Registers a rule for pairs of a node's kind and an operand's position."""
+
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(keys, function))
+        return function
+
+    return register

@@ -1,0 +1,168 @@
+"""One parameter's per-sample gradients: its uses, added before anything is squared."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from camber.graph.forms import Form, Outer, chunks
+from camber.graph.place import Place, stand_in
+
+TOTAL, SQUARES, NORMS = "total", "squares", "norms"
+
+
+class SampleGradient:
+    """The gₙ of one tensor, for one cotangent of the output.
+
+    Args:
+        uses: The form of each use.
+        like: A tensor of the type and on the device of the results.
+
+    Attributes:
+        wanted: The moments that will be asked for. One look at the gradients gives them all.
+    """
+
+    def __init__(
+        self, shape: tuple[int, ...], uses: list[Form], samples: int, like: Tensor
+    ) -> None:
+        self.shape, self.uses, self.samples, self.like = shape, uses, samples, like
+        self.wanted: frozenset[str] = frozenset()
+        self._moments: dict[str, Tensor] = {}
+
+    @cached_property
+    def forms(self) -> list[Form]:
+        """The uses, with the linear maps on one place joined."""
+        if len(self.uses) == 1:
+            return self.uses
+        maps: dict[Place, list[Outer]] = {}
+        for use in self.uses:
+            if isinstance(use, Outer):
+                maps.setdefault(use.place, []).append(use)
+        joined = [Outer.joined(uses) if len(uses) > 1 else uses[0] for uses in maps.values()]
+        return [*joined, *(use for use in self.uses if not isinstance(use, Outer))]
+
+    @cached_property
+    def form(self) -> Form:
+        """All uses as one form."""
+        if len(self.forms) == 1:
+            return self.forms[0]
+        forms, shape, like, count = self.forms, self.shape, self.like, self.samples
+
+        def added(samples: slice) -> Tensor:
+            total = like.new_zeros(len(range(count)[samples]), *shape)
+            for form in forms:
+                part = form.place.within(total, 1)
+                part += form.explicit(samples).reshape(part.shape)
+            return total
+
+        return Form(Place.of(stand_in(shape)), added)
+
+    def parts(self) -> Iterator[slice]:
+        return chunks(self.samples, self.form.working_entries, self.like)
+
+    def explicit(self, samples: slice) -> Tensor:
+        """(n, …) the gradients of some samples."""
+        return self.form.place.expand(self.form.explicit(samples), self.shape, 1)
+
+    def _in_shape(self, values: Tensor) -> Tensor:
+        return self.form.place.expand(values, self.shape)
+
+    def moment(self, name: str) -> Tensor:
+        """Σₙ gₙ, Σₙ gₙ² or the (N,) ‖gₙ‖². Others may hold it too: do not write to it."""
+        if name not in self._moments:
+            self._find_moments({name, *self.wanted})
+        return self._moments[name]
+
+    def write(self, into: Tensor) -> None:
+        """Fills a contiguous (N, …) tensor with the gradients."""
+        form = self.form
+        if form.place.entries < math.prod(self.shape):
+            into.zero_()
+        target = form.place.within(into, 1)
+        if isinstance(form, Outer) and form.positions == 1 and target.ndim == 4:
+            torch.mul(
+                form.left[:, 0, :, :, None], form.right[slice(None)][:, 0, :, None], out=target
+            )
+        else:
+            self._look(set(self.wanted) - set(self._moments), target)
+
+    def _find_moments(self, names: set[str]) -> None:
+        form, missing = self.form, names - set(self._moments)
+        for name, shortcut in ((SQUARES, form.squares), (NORMS, form.norms)):
+            # Where the squares need explicit gradients, the norms come with them for free.
+            if name in missing and not (name == NORMS and SQUARES in missing):
+                found = shortcut()
+                if found is not None:
+                    self._moments[name] = found if name == NORMS else self._in_shape(found)
+                    missing.remove(name)
+        if missing == {TOTAL}:
+            self._moments[TOTAL] = self.weighted_total(None)
+        elif missing:
+            self._look(missing, None)
+
+    def _look(self, names: set[str], target: Tensor | None) -> None:
+        """One pass over the explicit gradients."""
+        sums = {name: self.like.new_zeros(self.form.place.entries) for name in names - {NORMS}}
+        norms = self.like.new_empty(self.samples)
+        for samples in self.parts():
+            gradients = self.form.explicit(samples)
+            if target is not None:
+                target[samples] = gradients.reshape(target[samples].shape)
+            flat = gradients.reshape(len(gradients), -1)
+            if TOTAL in names:
+                add_rows(sums[TOTAL], flat)
+            if NORMS in names:
+                norms[samples] = flat.square_().sum(1)
+            if SQUARES in names and NORMS in names:
+                add_rows(sums[SQUARES], flat)
+            elif SQUARES in names:
+                add_squared_rows(sums[SQUARES], flat)
+        self._moments |= {name: self._in_shape(values) for name, values in sums.items()}
+        if NORMS in names:
+            self._moments[NORMS] = norms
+
+    def weighted_total(self, weights: Tensor | None) -> Tensor:
+        """Σₙ wₙ gₙ."""
+        totals = []
+        for form in self.forms:
+            total = form.total(weights)
+            if total is None:
+                total = self.like.new_zeros(form.place.entries)
+                for samples in chunks(self.samples, form.working_entries, self.like):
+                    flat = form.explicit(samples).reshape(-1, len(total))
+                    add_rows(total, flat if weights is None else flat.mul_(weights[samples, None]))
+            totals.append(form.place.expand(total, self.shape))
+        return sum(totals[1:], totals[0])
+
+    def scatter(self) -> Tensor:
+        """Σₙ (gₙ − ḡ)²."""
+        squares, total = self.moment(SQUARES), self.moment(TOTAL)
+        if self.samples == 1:
+            return torch.zeros_like(squares)
+        scatter = torch.addcmul(squares, total, total, value=-1 / self.samples)
+        kept = 1 / 64 if squares.dtype == torch.float32 else 1e-5
+        if not scatter.numel() or float(scatter.sub(squares, alpha=kept).min()) >= 0:
+            return scatter
+        # The subtraction cancels, so the gradients are centred first.
+        mean, drift = total / self.samples, torch.zeros_like(total)
+        scatter.zero_()
+        for samples in self.parts():
+            centred = self.explicit(samples) - mean
+            drift += centred.sum(0)
+            scatter += centred.square_().sum(0)
+        return scatter.addcmul_(drift, drift, value=-1 / self.samples).clamp_(min=0)
+
+
+def add_rows(total: Tensor, rows: Tensor) -> None:
+    total.add_(rows[0] if len(rows) == 1 else rows.sum(0))
+
+
+def add_squared_rows(total: Tensor, rows: Tensor) -> None:
+    """May overwrite `rows`."""
+    if rows.shape[1] < 2**16 or rows.device.type != "cpu":
+        add_rows(total, rows.square_())
+    else:  # one pass over each long row
+        for row in rows:
+            total.addcmul_(row, row)

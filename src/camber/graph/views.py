@@ -1,0 +1,52 @@
+"""Replays the nodes that only rearrange a parameter on its way to a use."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from camber.objective.nodes import COPIES, RESHAPES, Node, kind, output_shape
+
+
+def signed(value: int) -> int:
+    """Nodes report a negative integer as its unsigned twin."""
+    return value - 2**64 if value >= 2**63 else value
+
+
+def _slice(node: Node, view: Tensor, output: int) -> Tensor:
+    ends = [None if end is None else signed(end) for end in (node._saved_start, node._saved_end)]
+    before = (slice(None),) * (signed(node._saved_dim) % view.ndim)
+    return view[(*before, slice(*ends, node._saved_step))]
+
+
+def _reshape(node: Node, view: Tensor, output: int) -> Tensor | None:
+    reshaped = view.reshape(output_shape(node))
+    shares_memory = reshaped.untyped_storage().data_ptr() == view.untyped_storage().data_ptr()
+    return reshaped if shares_memory else None
+
+
+_VIEWS: dict[str, Callable[[Node, Tensor, int], Tensor | None]] = {
+    **dict.fromkeys(COPIES, lambda node, view, output: view),
+    **dict.fromkeys(RESHAPES, _reshape),
+    "T": lambda node, view, output: view.t(),
+    "Transpose": lambda node, view, _: view.transpose(
+        signed(node._saved_dim0), signed(node._saved_dim1)
+    ),
+    "Permute": lambda node, view, output: view.permute(*map(signed, node._saved_dims)),
+    "Slice": _slice,
+    "Select": lambda node, view, _: view.select(signed(node._saved_dim), signed(node._saved_index)),
+    "Unbind": lambda node, view, output: view.select(signed(node._saved_dim), output),
+    "Split": lambda node, view, output: view.split(node._saved_split_size, signed(node._saved_dim))[
+        output
+    ],
+    "SplitWithSizes": lambda node, view, i: view.split(
+        node._saved_split_sizes, signed(node._saved_dim)
+    )[i],
+}
+
+
+def replay(node: Node, view: Tensor, output: int) -> Tensor | None:
+    """The node's `output` as a view of its input, or `None` if it is no such thing."""
+    if kind(node) == "Expand" and output_shape(node) == tuple(view.shape):
+        return view
+    function = _VIEWS.get(kind(node))
+    return None if function is None else function(node, view, output)

@@ -1,0 +1,50 @@
+"""Finds the `attention_mask` that tells real positions from padding."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any
+
+from torch import Tensor, nn
+
+_NAME = "attention_mask"
+
+
+@cache
+def _position(cls: type[nn.Module]) -> int | None:
+    """Where the mask stands among the arguments of a module's forward."""
+    if not inspect.isfunction(inspect.getattr_static(cls, "forward")):
+        return None
+    names = list(inspect.signature(cls.forward).parameters)[1:]
+    return names.index(_NAME) if _NAME in names else None
+
+
+def _in_batch(batch: Any) -> Iterator[Any]:
+    if isinstance(batch, Mapping):
+        yield batch.get(_NAME)
+        batch = list(batch.values())
+    if isinstance(batch, tuple | list):
+        for item in batch:
+            yield from _in_batch(item)
+
+
+@contextmanager
+def noting_masks(model: nn.Module, batch: Any, masks: list[Tensor]) -> Iterator[None]:
+    """Adds to `masks` the (N, T) masks in the batch and those that modules are called with."""
+
+    def note(mask: Any) -> None:
+        if isinstance(mask, Tensor) and mask.ndim == 2 and all(mask is not seen for seen in masks):
+            masks.append(mask)
+
+    def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        position = _position(type(module))
+        note(args[position] if position is not None and position < len(args) else kwargs.get(_NAME))
+
+    for mask in _in_batch(batch):
+        note(mask)
+    with ExitStack() as stack:
+        for module in () if masks else model.modules():
+            if _position(type(module)) is not None:
+                stack.callback(module.register_forward_pre_hook(hook, with_kwargs=True).remove)
+        yield

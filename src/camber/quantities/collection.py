@@ -1,0 +1,107 @@
+"""`collect`: the loop of the engine over an objective's data."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from camber.base.errors import CamberError, InvalidArgument
+from camber.base.quantities import KFRA, Loss, Quantity, SampleLosses
+from camber.hbp.kfra import kfra
+from camber.objective.losses.given import refuse_curvature
+from camber.objective.objective import Objective
+from camber.objective.ranks import Sums
+from camber.objective.sweep import Sweep
+from camber.quantities import gram, hessian_diagonal, statistics  # noqa: F401 (they register)
+from camber.quantities.engine import feed
+from camber.quantities.kronecker.eigenvalues import FactorReducer
+from camber.quantities.objective_values import GradientReducer
+from camber.quantities.reducer import REDUCERS, Job, Reducer
+from camber.quantities.sources import LossGradient
+
+
+def start_job(sweep: Sweep) -> Job:
+    objective, like = sweep.objective, torch.empty(0, dtype=sweep.dtype, device=sweep.device)
+    memory, samples = objective.budget(sweep.device), objective.data.expected_samples()
+    return Job(sweep.parameters, like, memory, samples, sweep, objective.progress)
+
+
+def collect(objective: Objective, *quantities: Quantity) -> Any:
+    """Computes quantities together, in as few passes over the data as they allow.
+
+    Results are snapshots, in float32 at least. Per-sample ones are in the order of one iteration
+    of the data and, with a `group`, hold this rank's samples.
+
+    Returns:
+        The result of a single quantity, or else a tuple with one for each.
+    """
+    sweep = Sweep(objective, "collect")
+    _check(quantities)
+    job, distinct = start_job(sweep), [q for q in quantities if not isinstance(q, KFRA)]
+    with torch.inference_mode(False):
+        with sweep.failing_together():
+            reducers = [REDUCERS[type(quantity)](quantity, job) for quantity in distinct]
+        _prepare(sweep, reducers)
+        active = reducers
+        while active:
+            _one_pass(sweep, job, active)
+            active = [reducer for reducer in active if not reducer.conclude(sweep.tally)]
+            sweep.needs_order = True
+        with torch.autocast(sweep.device.type, enabled=False):
+            found = iter([_finite(r.result(sweep.tally), r.quantity) for r in reducers])
+    results = tuple(kfra(objective, q) if isinstance(q, KFRA) else next(found) for q in quantities)
+    return results[0] if len(results) == 1 else results
+
+
+def _check(quantities: tuple[Any, ...]) -> None:
+    if not quantities:
+        raise InvalidArgument("collect needs at least one quantity, such as camber.Gradient().")
+    for quantity in quantities:
+        if isinstance(quantity, type) and issubclass(quantity, Quantity):
+            raise InvalidArgument(f"Pass an instance, {quantity.__name__}(), and not the class.")
+        if type(quantity) not in (*REDUCERS, KFRA):
+            raise InvalidArgument(f"{quantity!r} is not a quantity, such as camber.Gradient().")
+
+
+def _prepare(sweep: Sweep, reducers: list[Reducer]) -> None:
+    sweep.twice = any(reducer.twice for reducer in reducers)
+    sweep.per_sample = sweep.twice or any(reducer.per_sample for reducer in reducers)
+    sweep.finds_masks = any(isinstance(reducer, FactorReducer) for reducer in reducers)
+    sources = {reducer.source for reducer in reducers if not reducer.twice}
+    if sweep.objective.loss is None and sources - {None, LossGradient()}:
+        refuse_curvature()
+    for reducer in reducers:
+        if isinstance(reducer, GradientReducer) and LossGradient() in sources:
+            reducer.source = LossGradient()
+
+
+def _one_pass(sweep: Sweep, job: Job, reducers: list[Reducer]) -> None:
+    values_only = all(isinstance(reducer.quantity, Loss | SampleLosses) for reducer in reducers)
+
+    def work() -> Sums:
+        sweep.builds_graphs = not values_only
+        for piece in sweep.pieces():
+            if any(reducer.per_sample for reducer in reducers):
+                sweep.require_samples(piece)
+            feed(piece, job, reducers)
+            del piece
+        return {(i, key): value for i, r in enumerate(reducers) for key, value in r.sums.items()}
+
+    sums = sweep.run(work)
+    for index, reducer in enumerate(reducers):
+        reducer.sums = {key: value for (owner, key), value in sums.items() if owner == index}
+
+
+def _finite(result: Any, quantity: Quantity) -> Any:
+    if isinstance(result, dict | Tensor):
+        named = result if isinstance(result, dict) else {"the parameters": result}
+    else:
+        named = {part.run.name: part.trace() for part in result.parts}
+    sums = torch.stack([tensor.sum() for tensor in named.values()])
+    for (name, tensor), fine in zip(named.items(), sums.isfinite().tolist(), strict=True):
+        if not fine and not bool(tensor.isfinite().all()):
+            raise CamberError(
+                f"{type(quantity).__name__} is not finite for {name}, although the loss is. Some "
+                "operation has no finite derivative here (a root or a norm at zero), or it overflowed."
+            )
+    return result

@@ -1,0 +1,95 @@
+"""`explain`: how each parameter's per-sample quantities are computed."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+
+from camber.graph.linearity import piecewise_linear
+from camber.graph.routes import Direct, Route, Router
+from camber.objective.losses.base import KnownLoss
+from camber.objective.nodes import kind
+from camber.objective.objective import Objective
+from camber.objective.ranks import Tally
+from camber.objective.sweep import Sweep
+
+
+@dataclass(frozen=True)
+class Path:
+    """How one parameter is computed.
+
+    Attributes:
+        fast: Whether every use has a rule.
+        rule: The rules of its uses, or why it takes the general path.
+        cost: What per-sample quantities and the Hessian diagonal take.
+    """
+
+    fast: bool
+    rule: str
+    cost: str
+
+
+class Explanation(dict[str, Path]):
+    """A dict from parameter name to its path, which prints as a table."""
+
+    notes: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        rows = [("parameter", "path", "rule", "cost")]
+        rows += [(n, "fast" if p.fast else "general", p.rule, p.cost) for n, p in self.items()]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([*lines, *self.notes])
+
+
+def _labels(route: Route) -> Iterator[str]:
+    for step in route:
+        if isinstance(step, Direct):
+            yield step.use.label
+        else:
+            first = step.use.label if step.use else kind(step.node)
+            yield from (f"{first} → {label}" for label in _labels(step.onward))
+
+
+def _summary(route: Route) -> str:
+    labels = list(_labels(route))
+    counts = {label: labels.count(label) for label in labels}
+    return ", ".join(
+        label if count == 1 else f"{label} ×{count}" for label, count in counts.items()
+    )
+
+
+def explain(objective: Objective) -> Explanation:
+    """Tells, for each parameter, how its per-sample quantities are computed and at what cost.
+
+    It runs the first piece of this process's data.
+
+    Returns:
+        A dict from name to an entry with `.fast`, `.rule` and `.cost`. It prints as a table.
+    """
+    sweep = Sweep(objective, "explain", per_sample=True)
+    with sweep.session(), closing(sweep.pieces()) as pieces:
+        piece = next(pieces, None)
+        if piece is None:
+            Tally().require_data()
+        assert piece is not None
+        piece.loss.owners()
+        router = Router(piece, sweep.parameters)
+    linear, explanation = piecewise_linear(router), Explanation()
+    for name in sweep.parameters:
+        diagonal = "DiagHessian " + ("as DiagGGN" if name in linear else "by Hessian products")
+        if name in router.general:
+            path = Path(False, router.general[name], f"a backward pass per sample; {diagonal}")
+        elif router.routes.get(name):
+            path = Path(
+                True, _summary(router.routes[name]), f"shares one backward pass; {diagonal}"
+            )
+        else:
+            path = Path(True, "unused", "none: its results are zero")
+        explanation[name] = path
+    notes = [f"Samples run {piece.samples} at a time."]
+    if piece.coupling:
+        notes.append(f"They affect each other: {piece.coupling}.")
+    if isinstance(piece.loss, KnownLoss):
+        notes.append(f"An exact GGN quantity takes {piece.loss.root_count():,} backward passes.")
+    explanation.notes = tuple(notes)
+    return explanation

@@ -1,0 +1,125 @@
+"""The diagonal and the square root of the GGN."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from camber.base.errors import CamberError
+from camber.base.quantities import DiagGGN, SqrtGGN
+from camber.graph.forms import EVERY, Inputs, Outer
+from camber.graph.reader import Reader
+from camber.graph.sample_gradient import SQUARES
+from camber.objective.evaluation import Piece
+from camber.objective.ranks import Tally
+from camber.quantities.reducer import Gradients, Job, Reducer, SampleStore, reduces
+from camber.quantities.sources import loss_hessian
+
+
+def require_convex(sign: int, what: str) -> None:
+    if sign < 0:
+        raise CamberError(
+            f"The loss is not convex in the output, so its GGN is indefinite and has no {what}. "
+            "DiagGGN and GGN products are still exact."
+        )
+
+
+@reduces(DiagGGN)
+class DiagonalReducer(Reducer):
+    """Sums the signed squares of the per-sample gradients of the loss Hessian's columns."""
+
+    def __init__(self, quantity: Any, job: Job) -> None:
+        super().__init__(quantity, job)
+        self.source = loss_hessian(getattr(quantity, "samples", None))
+        self.store: SampleStore | None = None
+        if quantity.per_sample:
+            what = f"{type(quantity).__name__}(per_sample=True)"
+            self.store = SampleStore(
+                job, what, "Use fewer samples or `params`, or the summed diagonal."
+            )
+        self.names: Collection[str] = job.parameters
+        self.rows: dict[str, Tensor] = {}
+        self._deferred: dict[str, tuple[Outer, Tensor]] = {}
+
+    def begin(self, piece: Piece, reader: Callable[[], Reader]) -> Collection[str]:
+        if self.store is not None:
+            self.rows = {n: rows.zero_() for n, rows in self.store.next_rows(piece.samples).items()}
+        return self.names
+
+    def add(self, piece: Piece, gradients: Gradients, sign: int) -> None:
+        for name, gradient in gradients.items():
+            if name not in self.names:
+                continue
+            form = gradient.form
+            if isinstance(form, Outer) and form.positions == 1:
+                # (l rᵀ)² = l² (r²)ᵀ and r is the same for all columns: one product serves them all.
+                if name not in self._deferred:
+                    self._deferred[name] = form, torch.zeros_like(form.left)
+                self._deferred[name][1].addcmul_(form.left, form.left, value=sign)
+            elif self.store is None:
+                self.accumulate(name, gradient.moment(SQUARES), sign)
+            else:
+                for samples in gradient.parts():
+                    part = gradient.explicit(samples)
+                    self.rows[name][samples].addcmul_(part, part, value=sign)
+
+    def end(self, piece: Piece) -> None:
+        for name, (form, squares) in self._deferred.items():
+            squared = Outer(form.place, squares, Inputs.held(form.right[EVERY].square()))
+            shape = tuple(self.job.parameters[name].shape)
+            if self.store is None:
+                self.accumulate(name, form.place.expand(squared.total(), shape))
+            else:
+                self.rows[name] += form.place.expand(squared.explicit(EVERY), shape, 1)
+        self._deferred = {}
+
+    def result(self, tally: Tally) -> dict[str, Tensor]:
+        if self.store is None:
+            return self.scaled_sums(tally.scale)
+        return self.store.result(tally.sample_scale)
+
+
+@reduces(SqrtGGN)
+class RootReducer(Reducer):
+    first = True
+
+    def __init__(self, quantity: SqrtGGN, job: Job) -> None:
+        super().__init__(quantity, job)
+        self.source = loss_hessian(quantity.samples)
+        self.pieces: list[dict[str, Tensor]] = []
+        self._column = self._samples = self._width = 0
+
+    def begin(self, piece: Piece, reader: Callable[[], Reader]) -> Collection[str]:
+        assert self.source is not None
+        job, count = self.job, max(self.source.count(piece), 1)
+        self._column, self._width = 0, max(self._width, count)
+        self._samples += piece.samples
+        samples = max(job.expected_samples or 0, self._samples)
+        job.require_fit(
+            f"SqrtGGN with {self._width:,} columns for {samples:,} samples",
+            self._width * samples * sum(parameter.numel() for parameter in job.parameters.values()),
+            "Use SqrtGGN(samples=1), fewer samples or `params`, or the GGN operator.",
+        )
+        self.pieces.append({name: job.zeros(name, count, piece.samples) for name in job.parameters})
+        return job.parameters
+
+    def add(self, piece: Piece, gradients: Gradients, sign: int) -> None:
+        require_convex(sign, "square root")
+        for name, gradient in gradients.items():
+            gradient.write(self.pieces[-1][name][self._column])
+        self._column += 1
+
+    def result(self, tally: Tally) -> dict[str, Tensor]:
+        roots = {}
+        for name in self.job.parameters:
+            parts = [piece.pop(name) for piece in self.pieces]
+            if len(parts) == 1:
+                root = parts[0]
+            else:  # a piece with fewer columns gets zeros for the rest
+                root, start = self.job.zeros(name, self._width, self._samples), 0
+                for part in parts:
+                    root[: len(part), start : start + part.shape[1]] = part
+                    start += part.shape[1]
+            roots[name] = root.mul_(tally.scale**0.5)
+        return roots

@@ -1,0 +1,119 @@
+"""Turns the accumulated sums into an operator that covers every parameter."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from camber.base.quantities import KroneckerQuantity
+from camber.linalg.kronecker import KroneckerOperator
+from camber.linalg.kronecker_block import KroneckerBlock, Run
+from camber.linalg.layout import Layout
+from camber.objective.ranks import Sums
+from camber.quantities.kronecker.moments import symmetric
+from camber.quantities.kronecker.sites import Site, compatible
+from camber.quantities.reducer import Job
+
+
+def sites_by_name(sums: Sums) -> dict[str, list[Site]]:
+    sites = defaultdict(list)
+    for what, site in sums:
+        if what in ("B", "shared"):
+            sites[site.name].append(site)
+    return sites
+
+
+def conflicts(sums: Sums) -> set[str]:
+    """The parameters whose sites do not make one structure."""
+    sites = sites_by_name(sums)
+    return {name for name, own in sites.items() if ("plain", name) in sums or not compatible(own)}
+
+
+def assemble(sums: Sums, job: Job, quantity: KroneckerQuantity, scale: float) -> KroneckerOperator:
+    """`scale` is the loss's normaliser, which B carries. The sums are used up."""
+    sites = sites_by_name(sums)
+    outputs = {site: symmetric(total, scale) for (what, site), total in sums.items() if what == "B"}
+    by_run: dict[Run, list[Site]] = defaultdict(list)
+    for site in (site for own in sites.values() for site in own):
+        by_run[site.run].append(site)
+    joined = {  # a tied weight's merged factors have no place for a bias
+        site.weight: site
+        for (site, *_) in by_run.values()
+        if quantity.bias == "joint" and site.weight and by_run[site.weight.run] == [site.weight]
+    }
+    blocks = []
+    for run, own in by_run.items():
+        site = min(own, key=lambda site: site.role == "table")
+        if site.role == "bias":
+            if site not in joined.values():
+                blocks.append(KroneckerBlock(run, outputs[site.weight or site], None))
+            continue
+        bias = joined.get(site)
+        pairs = [
+            (outputs[s], _input_factor(sums, s, bias is not None, quantity.max_factor)) for s in own
+        ]
+        pairs = [p if s.place == site.place else p[::-1] for s, p in zip(own, pairs, strict=True)]
+        output, input = pairs[0] if len(pairs) == 1 else _nearest_product(pairs)
+        blocks.append(
+            KroneckerBlock(
+                run, output, input, arrangement=site.arrangement(), bias=bias and bias.run
+            )
+        )
+    for name, parameter in job.parameters.items():
+        if ("plain", name) in sums:
+            blocks.append(
+                KroneckerBlock(
+                    Run(name, 0, parameter.numel()), symmetric(sums["plain", name], scale), None
+                )
+            )
+        else:
+            unused = _gaps(name, parameter.numel(), [site.run for site in sites.get(name, ())])
+            blocks += [
+                KroneckerBlock(run, job.like.new_zeros(1, run.length), None) for run in unused
+            ]
+    order = {name: index for index, name in enumerate(job.parameters)}
+    blocks.sort(key=lambda block: (order[block.run.name], block.run.start))
+    shapes = {name: parameter.shape for name, parameter in job.parameters.items()}
+    return KroneckerOperator(job.sweep.objective.layout if job.sweep else Layout(shapes), blocks)
+
+
+def _input_factor(sums: Sums, site: Site, with_bias: bool, widest: int) -> Tensor:
+    rows = max(float(sums["rows", site]), 1)
+    factor = symmetric(sums["A", site], 1 / rows)
+    order = site.input_order().to(factor.device) if len(site.place.size) > 3 else slice(None)
+    factor = factor[:, order] if factor.ndim == 2 else factor[:, order][:, :, order]
+    if not with_bias:
+        return factor
+    ones = torch.ones_like(factor.flatten(1)[:, :1])
+    if site.inputs >= widest:
+        return torch.cat([_diagonal(factor), ones], 1)
+    mean = sums["input sum", site][:, order] / rows
+    return torch.cat(
+        [torch.cat([factor, mean[..., None]], 2), torch.cat([mean, ones], 1)[:, None]], 1
+    )
+
+
+def _diagonal(factor: Tensor) -> Tensor:
+    return factor if factor.ndim == 2 else factor.diagonal(dim1=1, dim2=2)
+
+
+def _nearest_product(pairs: list[tuple[Tensor, ...]]) -> tuple[Tensor, Tensor]:
+    """The one Kronecker product that has both partial traces of a sum of them."""
+    traces = [[float(_diagonal(factor).sum()) for factor in pair] for pair in pairs]
+    sides = []
+    for side in (0, 1):
+        dense = any(pair[side].ndim == 3 for pair in pairs)
+        terms = [pair[side] * trace[1 - side] for pair, trace in zip(pairs, traces, strict=True)]
+        terms = [term.diag_embed() if dense and term.ndim == 2 else term for term in terms]
+        sides.append(sum(terms[1:], terms[0]))
+    whole, inputs = sum(b * a for b, a in traces) or 1, traces[0][1] or 1
+    return sides[0] / inputs, sides[1] * (inputs / whole)
+
+
+def _gaps(name: str, size: int, runs: list[Run]) -> list[Run]:
+    """The runs of a parameter that no use reaches."""
+    ends = sorted({(run.start, run.stop) for run in runs})
+    starts, stops = [0, *(stop for _, stop in ends)], [*(start for start, _ in ends), size]
+    return [
+        Run(name, start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop
+    ]

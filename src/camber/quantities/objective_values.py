@@ -1,0 +1,74 @@
+"""The loss, the sample losses and the gradient."""
+
+from collections.abc import Callable, Collection
+
+import torch
+from torch import Tensor
+
+from camber.base.quantities import Gradient, Loss, SampleLosses
+from camber.graph.reader import Reader
+from camber.graph.sample_gradient import TOTAL
+from camber.objective.evaluation import Piece
+from camber.objective.nodes import gradients as gradients_of
+from camber.objective.nodes import pull_back
+from camber.objective.ranks import Tally
+from camber.quantities.reducer import Gradients, Job, Reducer, reduces
+
+
+@reduces(Loss)
+class LossReducer(Reducer):
+    per_sample = False
+
+    def end(self, piece: Piece) -> None:
+        total = piece.loss.total.detach()
+        self.sums["total"] = self.sums.get("total", 0) + total.cpu().double()
+
+    def result(self, tally: Tally) -> Tensor:
+        value = (self.sums["total"] * tally.scale).to(self.job.like)
+        if self.job.sweep is None or self.job.sweep.objective.penalty is None:
+            return value
+        with self.job.sweep.session():
+            penalty = self.job.sweep.penalty()
+        return value if penalty is None else value + penalty.detach().to(value)
+
+
+@reduces(SampleLosses)
+class SampleLossReducer(Reducer):
+    def __init__(self, quantity: SampleLosses, job: Job) -> None:
+        super().__init__(quantity, job)
+        self.totals = [job.like.new_zeros(0)]
+
+    def end(self, piece: Piece) -> None:
+        self.totals.append(piece.loss.sample_totals().detach().to(self.job.like))
+
+    def result(self, tally: Tally) -> Tensor:
+        return torch.cat(self.totals) * tally.sample_scale
+
+
+@reduces(Gradient)
+class GradientReducer(Reducer):
+    """A plain backward pass, unless it is given a `source` that other reducers pay for anyway."""
+
+    per_sample, wanted = False, frozenset({TOTAL})
+
+    def begin(self, piece: Piece, reader: Callable[[], Reader]) -> Collection[str]:
+        if self.source is None:
+            root, cotangent = piece.loss.start()
+            found = pull_back([root], list(self.job.parameters.values()), [cotangent])
+            for name, gradient in zip(self.job.parameters, found, strict=True):
+                if gradient is not None:
+                    self.accumulate(name, gradient)
+        return self.job.parameters
+
+    def add(self, piece: Piece, gradients: Gradients, sign: int) -> None:
+        for name, gradient in gradients.items():
+            self.accumulate(name, gradient.moment(TOTAL))
+
+    def result(self, tally: Tally) -> dict[str, Tensor]:
+        result, sweep = self.scaled_sums(tally.scale), self.job.sweep
+        if sweep is not None and sweep.objective.penalty is not None:
+            with sweep.session():
+                slopes = gradients_of([sweep.penalty()], sweep.leaves)
+            for total, slope in zip(result.values(), slopes, strict=True):
+                total += slope
+        return result

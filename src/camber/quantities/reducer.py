@@ -1,0 +1,178 @@
+"""What turns per-sample gradients into a result."""
+
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from camber.base.errors import warn
+from camber.base.memory import require_fit
+from camber.base.quantities import Quantity
+from camber.graph.reader import Reader
+from camber.graph.sample_gradient import SampleGradient
+from camber.objective.evaluation import Piece
+from camber.objective.ranks import Sums, Tally
+from camber.objective.sweep import Sweep
+from camber.quantities.sources import Source
+
+Gradients = dict[str, SampleGradient]
+
+_VERY_LONG = 120.0  # seconds
+
+
+@dataclass
+class Job:
+    """What all reducers of one call share.
+
+    Attributes:
+        like: A tensor of the type and on the device of the results.
+        memory: The bytes that may be held.
+        expected_samples: N on this rank, if it is known beforehand.
+        sweep: The passes over the data, unless the job runs on one graph that exists already.
+    """
+
+    parameters: dict[str, Tensor]
+    like: Tensor
+    memory: int
+    expected_samples: int | None = None
+    sweep: Sweep | None = None
+    progress: bool | None = None
+    has_warned: bool = field(default=False, init=False)
+
+    def zeros(self, name: str, *leading: int) -> Tensor:
+        return self.like.new_zeros((*leading, *self.parameters[name].shape))
+
+    def require_fit(self, what: str, entries: int, alternative: str) -> None:
+        require_fit(what, entries * self.like.element_size(), alternative, budget=self.memory)
+
+    def forecast(
+        self, piece: Piece, started: float, done: int, count: int, alternative: str
+    ) -> None:
+        """Warns, once, if the `done` of a piece's `count` passes since `started` foretell a long run."""
+        pieces = max((self.expected_samples or 0) / piece.samples, 1)
+        seconds = (time.perf_counter() - started) / done * count * pieces
+        if seconds > _VERY_LONG and not self.has_warned:
+            self.has_warned = True
+            duration = (
+                f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:,.0f} hours"
+            )
+            scope = "" if self.expected_samples else " for each batch"
+            warn(
+                f"This exact result takes {count:,} backward passes for every {piece.samples} "
+                f"samples, about {duration}{scope}. {alternative}"
+            )
+
+
+class Reducer:
+    """Accumulates one quantity. For each piece the engine calls `begin`, `add` for each column of
+    `source`, and `end`. After each pass it calls `conclude`.
+
+    Attributes:
+        source: Where its cotangents come from, if it needs any.
+        wanted: The moments that `add` asks for.
+        per_sample: Whether it tells samples apart.
+        twice: Whether it differentiates the graph two times.
+        first: Whether its `add` comes before the others', which then reuse its look at the gradients.
+        sums: What is added over the ranks after a pass.
+    """
+
+    source: Source | None = None
+    wanted: frozenset[str] = frozenset()
+    per_sample, twice, first = True, False, False
+
+    def __init__(self, quantity: Any, job: Job) -> None:
+        self.quantity, self.job = quantity, job
+        self.sums: Sums = {}
+        self._borrowed: set[Any] = set()
+
+    def begin(self, piece: Piece, reader: Callable[[], Reader]) -> Collection[str]:
+        """Returns the parameters whose gradients `add` needs."""
+        return self.job.parameters
+
+    def add(self, piece: Piece, gradients: Gradients, sign: int) -> None:
+        """A parameter that the output does not depend on is missing from `gradients`."""
+
+    def end(self, piece: Piece) -> None:
+        return None
+
+    def conclude(self, tally: Tally) -> bool:
+        """Whether the result is complete. If not, there is another pass."""
+        return True
+
+    def result(self, tally: Tally) -> Any:
+        raise NotImplementedError
+
+    def accumulate(self, key: Any, value: Tensor, factor: float = 1) -> None:
+        """Adds to `sums[key]`. `value` is not written to, and copied only if more follows."""
+        if key not in self.sums:
+            self.sums[key] = (
+                value.to(self.job.like) if factor == 1 else value.to(self.job.like) * factor
+            )
+            self._borrowed.add(key)
+        elif key in self._borrowed:
+            self.sums[key] = self.sums[key].add(value, alpha=factor)
+            self._borrowed.remove(key)
+        else:
+            self.sums[key].add_(value, alpha=factor)
+
+    def scaled_sums(self, factor: float) -> dict[str, Tensor]:
+        """The sums by parameter name as fresh, contiguous tensors; zeros for an unused parameter."""
+        return {
+            name: torch.mul(self.sums[name], factor, out=self.job.like.new_empty(parameter.shape))
+            if name in self.sums
+            else self.job.zeros(name)
+            for name, parameter in self.job.parameters.items()
+        }
+
+
+class SampleStore:
+    """A per-sample result for each parameter, written in place as the pieces come."""
+
+    def __init__(self, job: Job, what: str, alternative: str, count: int | None = None) -> None:
+        self.job, self.what, self.alternative = job, what, alternative
+        self.tensors: dict[str, Tensor] = {}
+        self._capacity = self._filled = 0
+        self._reserve(job.expected_samples or 0 if count is None else count)
+
+    def _reserve(self, count: int) -> None:
+        job = self.job
+        size = sum(parameter.numel() for parameter in job.parameters.values())
+        job.require_fit(f"{self.what} of {count:,} samples", count * size, self.alternative)
+        for name, parameter in job.parameters.items():
+            grown = job.like.new_empty((count, *parameter.shape))
+            if self._filled:
+                grown[: self._filled] = self.tensors[name][: self._filled]
+            self.tensors[name] = grown
+        self._capacity = count
+
+    def next_rows(self, count: int) -> dict[str, Tensor]:
+        """The rows of the next samples, not initialised."""
+        start, stop = self._filled, self._filled + count
+        if stop > self._capacity:
+            size = (
+                sum(p.numel() for p in self.job.parameters.values()) * self.job.like.element_size()
+            )
+            self._reserve(max(stop, min(2 * self._capacity, self.job.memory // size)))
+        self._filled = stop
+        return {name: tensor[start:stop] for name, tensor in self.tensors.items()}
+
+    def result(self, factor: float) -> dict[str, Tensor]:
+        filled = {name: tensor[: self._filled] for name, tensor in self.tensors.items()}
+        return filled if factor == 1 else {name: rows.mul_(factor) for name, rows in filled.items()}
+
+
+R = TypeVar("R", bound=type[Reducer])
+REDUCERS: dict[type[Quantity], type[Reducer]] = {}
+
+
+def reduces(*quantities: type[Quantity]) -> Callable[[R], R]:
+    """Registers the reducer of some quantities."""
+
+    def register(reducer: R) -> R:
+        REDUCERS.update(dict.fromkeys(quantities, reducer))
+        return reducer
+
+    return register
