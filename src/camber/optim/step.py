@@ -1,0 +1,138 @@
+"""One step of training, which changes nothing until all of it is known to be finite."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from camber.base.errors import CamberError, InvalidArgument
+from camber.base.quantities import Gradient, Loss, Quantity
+from camber.objective.isolation import replaced_values
+from camber.objective.objective import Objective, commit_buffers, for_step
+from camber.quantities.collection import collect
+
+Tensors = dict[str, Tensor]
+State = dict[str, Any]
+
+SHARED = "shared"  # the key in `Optimizer.state` of what belongs to no single parameter
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A parameter, the options of its group, and a draft of its next state.
+
+    Entries of the draft are replaced, never written in place, so that a failed step leaves no mark.
+    """
+
+    parameter: Tensor
+    options: Mapping[str, Any]
+    state: State
+
+
+class Step:
+    """What an optimizer works on. Weight decay λ adds λ/2 · ‖θ‖² to what it minimises.
+
+    Attributes:
+        objective: It has this step's dropout masks, and the parameters of `slots`.
+        slots: The parameters to train, by name, in the model's order.
+        options: Those of the first group, for what all groups have in common.
+        shared: A draft of the state that belongs to no single parameter.
+        index: The number of steps before this one.
+        loss: The objective before the step, once `evaluate` has run.
+    """
+
+    loss: Tensor
+
+    def __init__(self, optimizer: torch.optim.Optimizer, objective: Objective) -> None:
+        if not isinstance(objective, Objective):
+            raise InvalidArgument(
+                f"step takes a camber.Objective(model, loss, batch), not a "
+                f"{type(objective).__name__}. It needs no closure and no backward()."
+            )
+        self._states: dict[Any, State] = optimizer.state
+        self.options = optimizer.param_groups[0]
+        self.shared = dict(self._states.get(SHARED, {}))
+        self.index: int = self.shared.get("step", 0)
+        self.slots = {
+            name: Slot(parameter, group, dict(self._states.get(parameter, {})))
+            for name, parameter, group in _trained(optimizer, objective)
+        }
+        self.objective = for_step(objective, (s.parameter for s in self.slots.values()), self.index)
+
+    def evaluate(self, *quantities: Quantity) -> tuple[Any, ...]:
+        """The gradient, weight decay included, and then the quantities."""
+        self.loss, gradient, *results = collect(self.objective, Loss(), Gradient(), *quantities)
+        for name, slot in self.slots.items():
+            if decay := slot.options["weight_decay"]:
+                gradient[name] = gradient[name].add(slot.parameter, alpha=decay)
+        return gradient, *results
+
+    def decay_term(self) -> float:
+        """Σ λ/2 · ‖θ‖² at the parameters' present values."""
+        return sum(
+            decay / 2 * float(slot.parameter.to(self.loss.dtype).square().sum())
+            for slot in self.slots.values()
+            if (decay := slot.options["weight_decay"])
+        )
+
+    def value_at(self, direction: Tensors, size: float) -> float:
+        """Loss and decay at θ − size · direction, with the same masks and no graph."""
+        with replaced_values(self._moved(direction, size)):
+            try:
+                return float(collect(self.objective, Loss())) + self.decay_term()
+            except CamberError:  # all but the point passed `evaluate`, so the loss is not finite
+                return math.inf
+
+    def commit(self, update: Tensors) -> None:
+        """Subtracts the update, and makes the drafts and the running statistics final."""
+        moved = self._moved(update, 1.0)
+        for (name, slot), (_, value) in zip(self.slots.items(), moved, strict=True):
+            require_finite(name, [value, *slot.state.values()])
+        for slot, (parameter, value) in zip(self.slots.values(), moved, strict=True):
+            parameter.copy_(value)
+            self._states[parameter] = slot.state
+        self._states[SHARED] = {**self.shared, "step": self.index + 1}
+        commit_buffers(self.objective)
+
+    def _moved(self, direction: Tensors, size: float) -> list[tuple[Tensor, Tensor]]:
+        def moved(p: Tensor, change: Tensor) -> Tensor:
+            return torch.sub(p, change if size == 1 else size * change, out=torch.empty_like(p))
+
+        return [(s.parameter, moved(s.parameter, direction[n])) for n, s in self.slots.items()]
+
+
+def inner(first: Tensors, second: Tensors) -> float:
+    """The inner product over all parameters."""
+    return sum(float((tensor * second[name]).sum()) for name, tensor in first.items())
+
+
+def require_finite(name: str, values: Iterable[Any]) -> None:
+    for value in values:
+        if isinstance(value, Tensor) and not (value.sum().isfinite() or value.isfinite().all()):
+            raise CamberError(
+                f"The step for {name} is not finite, so it was not taken. Raise `damping`, or "
+                "lower `lr`."
+            )
+
+
+def _trained(
+    optimizer: torch.optim.Optimizer, objective: Objective
+) -> list[tuple[str, Tensor, dict[str, Any]]]:
+    """The parameters that the optimizer and the objective both have, less the frozen ones."""
+    groups = {p: g for g in optimizer.param_groups for p in g["params"] if p.requires_grad}
+    named = [(name, p, groups[p]) for name, p in objective.model.named_parameters() if p in groups]
+    if len(named) < len(groups):
+        raise InvalidArgument(
+            f"{len(groups) - len(named)} of the optimizer's parameters are not in the objective's "
+            "model. Build the optimizer from model.parameters(), and put any others into the model."
+        )
+    chosen = [entry for entry in named if entry[0] in objective.layout.shapes]
+    if not chosen:
+        raise InvalidArgument(
+            "There is nothing to train: each of the optimizer's parameters is frozen, or is left "
+            "out by the objective's `params`."
+        )
+    return chosen
