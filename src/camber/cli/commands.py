@@ -1,0 +1,110 @@
+"""Runs `camber demo` and `camber report`."""
+
+import os
+import random
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from camber.base.errors import InvalidArgument
+from camber.cli import demo, pretrained, user_code
+from camber.objective import parameters, ranks
+from camber.objective.objective import Objective
+from camber.report import output
+from camber.report.measurement import Announce, measure
+from camber.report.subject import Subject
+from camber.report.summary import summary
+
+
+def run(options: Namespace) -> None:
+    device = _device(getattr(options, "device", None))
+    with _process_group(device) as group:
+        leads = ranks.rank(group) == 0
+
+        def announce(stage: str) -> None:
+            if leads and not options.quiet:
+                print(stage, file=sys.stderr, flush=True)
+
+        if leads:
+            output.prepare(options.out)
+        subject = _subject(options, group, announce)
+        if options.command == "report":
+            _apply(options, subject.objective, device)
+        if options.quiet or not leads:
+            subject.objective.progress = False
+        report = measure(subject, options.effort, announce)
+    if leads:
+        paths = output.write(report, options.out)
+        announce("")
+        print(summary(report), f"Wrote {', '.join(map(str, paths))}", sep="\n\n")
+
+
+def _subject(options: Namespace, group: Any, announce: Announce) -> Subject:
+    seed = options.seed or 0
+    # Ranks then build the same model, and so does a second run.
+    for seed_generator in (torch.manual_seed, np.random.seed, random.seed):
+        seed_generator(seed)
+    if options.command == "demo":
+        announce("Training a small CNN on handwritten digits")
+        return demo.subject(seed, group)
+    announce("Loading the model and the data")
+    if options.function is not None:
+        return user_code.subject(options.function, options.samples, group)
+    build = pretrained.on_text if options.text is not None else pretrained.on_images
+    return build(options, group)
+
+
+def _apply(options: Namespace, objective: Objective, device: torch.device | None) -> None:
+    """Lets the options override the objective's own settings."""
+    if options.seed is not None:
+        objective.seed = options.seed
+    if options.params:
+        objective.layout = parameters.choose(objective.model, options.params)
+    for module in (objective.model, objective.loss):
+        if device is not None and isinstance(module, torch.nn.Module):
+            module.to(device)
+    # Left unset, the algorithms would keep to 4 GiB, too little for a language model's basis.
+    memory = options.memory or objective.memory
+    if memory is None:
+        home = next(objective.model.parameters()).device
+        sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if home.type == "cpu" else 1
+        memory = objective.budget(home) // sharing
+    objective.memory = objective._budget = min(ranks.gather(objective.group, memory))
+
+
+def _device(name: str | None) -> torch.device | None:
+    """The named device. Under torchrun, an accelerator without an index is the rank's own."""
+    if name is None:
+        return None
+    try:
+        device = torch.device(name)
+        if device.type != "cpu" and device.index is None and "LOCAL_RANK" in os.environ:
+            device = torch.device(device.type, int(os.environ["LOCAL_RANK"]))
+        torch.zeros(1, device=device).item()
+    except (AssertionError, ImportError, RuntimeError) as error:
+        cause = str(error).splitlines()[0].split(". ")[0]
+        raise InvalidArgument(f"Cannot use --device {name}: {cause}. Try --device cpu.") from error
+    return device
+
+
+@contextmanager
+def _process_group(device: torch.device | None) -> Iterator[Any]:
+    """All the processes that torchrun started, or `None` for a single one."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield None
+        return
+    if device is not None and device.type != "cpu":
+        torch.accelerator.set_device_index(device)
+    dist.init_process_group(
+        "gloo" if device is None else dist.get_default_backend_for_device(device)
+    )
+    try:
+        yield dist.group.WORLD
+    finally:
+        dist.destroy_process_group()

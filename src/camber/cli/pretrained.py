@@ -1,0 +1,179 @@
+"""Objectives for Hugging Face models: a language model on text, and a classifier on images."""
+
+import itertools
+import random
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from camber.base.errors import CamberError
+from camber.cli.arguments import BATCH_SIZE, MAX_LENGTH, SAMPLES
+from camber.cli.image_folder import find_images, match_classes, open_image
+from camber.cli.text_file import read_texts
+from camber.objective import ranks
+from camber.objective.losses.causal import CausalLMLoss
+from camber.objective.objective import Objective
+from camber.report.findings import Preview
+from camber.report.subject import Subject, thumbnail
+from camber.report.wording import counted
+
+Item = TypeVar("Item")
+
+
+class _Window(NamedTuple):
+    """The tokens of a line from `start` on."""
+
+    line: int
+    start: int
+    tokens: list[int]
+
+
+def on_text(options: Namespace, group: Any) -> Subject:
+    texts = read_texts(options.text, options.field)
+    model = _load_model("AutoModelForCausalLM", "causal language model", options.hf)
+    tokenizer = _load("AutoTokenizer", "tokenizer", options.hf)
+    _require_causal(model, options.hf)
+    positions = getattr(model.config, "max_position_embeddings", None) or MAX_LENGTH
+    length = options.max_length or min(MAX_LENGTH, positions)
+    if length > getattr(model.config, "max_position_embeddings", length):
+        raise CamberError(f"The model has {positions} positions. Lower --max-length to that.")
+
+    random.Random(options.seed or 0).shuffle(texts)
+    short: list[int] = []
+    stream = _windows(texts, tokenizer, length, short)
+    chosen, notes = sorted(itertools.islice(stream, options.samples or SAMPLES)), []
+    if not chosen:
+        raise CamberError(
+            f"The tokenizer of {options.hf} finds no line of {options.text} with two tokens or "
+            "more, so there is nothing to predict."
+        )
+    if short:
+        notes.append(f"Left out {counted(len(short), 'line')} of fewer than two tokens.")
+    if next(stream, None) is not None:
+        notes.append(_subset_note(len(chosen), counted(len(texts), "line")))
+    own = _shard(chosen, group)
+
+    def preview(index: int) -> Preview:
+        line, start, tokens = own[index]
+        name = f"line {line}" + (f", from token {start}" if start else "")
+        return Preview(name, tokenizer.decode(tokens))
+
+    data = [_padded(part) for part in _batched(own, options.batch_size)]
+    objective = Objective(model, CausalLMLoss(), data, single_batch=False, group=group)
+    return Subject(f"{_short_name(options.hf)} on {options.text.name}", objective, preview, notes)
+
+
+def _windows(
+    texts: list[tuple[int, str]], tokenizer: Any, length: int, short: list[int]
+) -> Iterator[_Window]:
+    """Windows overlap by one token, so that each token but a line's first is predicted once."""
+    for line, text in texts:
+        tokens = tokenizer(text, verbose=False)["input_ids"]
+        if len(tokens) < 2:
+            short.append(line)
+        for start in range(0, len(tokens) - 1, length - 1):
+            yield _Window(line, start, tokens[start : start + length])
+
+
+def _padded(windows: list[_Window]) -> dict[str, Tensor]:
+    rows = [torch.tensor(window.tokens) for window in windows]
+    labels = pad_sequence(rows, batch_first=True, padding_value=-100)
+    mask = (labels >= 0).long()
+    return {"input_ids": labels * mask, "attention_mask": mask, "labels": labels}
+
+
+def _require_causal(model: Any, name: str) -> None:
+    """An encoder such as BERT also loads as a causal model, and then sees what it must predict."""
+    with torch.no_grad():
+        first, second = (model(input_ids=torch.tensor([[1, t]])).logits[0, 0] for t in (2, 3))
+    if (first - second).abs().max() > 1e-5 * first.abs().max():
+        raise CamberError(
+            f"{name} is no causal language model: its predictions depend on later tokens. Build "
+            "its objective in a function, and run camber report file.py:function."
+        )
+
+
+def on_images(options: Namespace, group: Any) -> Subject:
+    images, notes = find_images(options.images)
+    model = _load_model("AutoModelForImageClassification", "image classifier", options.hf)
+    processor = _load("AutoImageProcessor", "image processor", options.hf)
+    kind = getattr(model.config, "problem_type", None)
+    if kind not in (None, "single_label_classification") or model.config.num_labels < 2:
+        raise CamberError(
+            f"{options.hf} does not choose one of several classes. Build its objective in a "
+            "function, and run camber report file.py:function."
+        )
+    classes, remarks = match_classes(sorted({name for _, name in images}), model.config.id2label)
+    notes += remarks
+    if (count := options.samples or SAMPLES) < len(images):
+        notes.append(_subset_note(count, counted(len(images), "image")))
+        images = sorted(random.Random(options.seed or 0).sample(images, count))
+    own = _shard(images, group)
+    mode = "L" if getattr(model.config, "num_channels", 3) == 1 else "RGB"
+
+    def batch(part: list[tuple[Path, str]]) -> dict[str, Tensor]:
+        inputs = processor([open_image(path, mode) for path, _ in part], return_tensors="pt")
+        return {**inputs, "labels": torch.tensor([classes[name] for _, name in part])}
+
+    def preview(index: int) -> Preview:
+        path, name = own[index]
+        label = f"class {classes[name]}: {model.config.id2label[classes[name]]}"
+        picture = thumbnail(open_image(path, mode))
+        return Preview(path.relative_to(options.images).as_posix(), label, picture)
+
+    data = [batch(part) for part in _batched(own, options.batch_size)]
+    objective = Objective(model, nn.CrossEntropyLoss(), data, single_batch=False, group=group)
+    title = f"{_short_name(options.hf)} on {options.images.resolve().name}"
+    return Subject(title, objective, preview, notes)
+
+
+def _shard(items: list[Item], group: Any) -> list[Item]:
+    return items[ranks.rank(group) :: ranks.world_size(group)]
+
+
+def _batched(items: list[Item], size: int | None) -> list[list[Item]]:
+    size = size or BATCH_SIZE
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def _subset_note(count: int, whole: str) -> str:
+    return f"This covers {counted(count, 'sample')}, drawn from {whole}. --samples takes more."
+
+
+def _short_name(name: str) -> str:
+    return Path(name).resolve().name if Path(name).is_dir() else name
+
+
+def _load_model(loader: str, what: str, name: str) -> Any:
+    model, loading = _load(loader, what, name, dtype=torch.float32, output_loading_info=True)
+    if missing := sorted(loading["missing_keys"]):
+        raise CamberError(
+            f"{name} is no complete {what}: it has no weights for {', '.join(missing[:3])}"
+            f"{', …' if len(missing) > 3 else ''}, which would be random. Choose a trained one."
+        )
+    model.config.use_cache = False
+    return model.eval()
+
+
+def _load(loader: str, what: str, name: str, **options: Any) -> Any:
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise CamberError(f"There is no folder {name}. --hf takes a model's folder or its name.")
+    try:
+        import transformers
+    except ImportError as error:
+        raise CamberError("--hf needs the transformers package. Install camber[hf].") from error
+    transformers.logging.set_verbosity_error()
+    if Path(name).is_dir():
+        transformers.logging.disable_progress_bar()  # there is no download to follow
+    try:
+        return getattr(transformers, loader).from_pretrained(
+            name, trust_remote_code=False, **options
+        )
+    except (ImportError, OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise CamberError(f"Cannot load the {what} {name}: {cause}") from error

@@ -1,0 +1,109 @@
+"""Takes the measurements of a report, one after the other."""
+
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Literal
+
+from torch import Tensor
+
+from camber.base.errors import CamberWarning, ConvergenceWarning
+from camber.base.quantities import Gradient, Loss
+from camber.curvature.hessian import Hessian
+from camber.linalg.eigen import eigh
+from camber.linalg.estimators import trace
+from camber.linalg.quadrature import density
+from camber.objective import ranks
+from camber.quantities.collection import collect
+from camber.report.effort import EFFORTS, Effort
+from camber.report.findings import Extremes, Quadrature, Report, Trace
+from camber.report.slices import Origin, length
+from camber.report.statistics import gather_statistics, take_census
+from camber.report.subject import Subject
+
+Announce = Callable[[str], None]
+
+
+def measure(subject: Subject, effort: str, announce: Announce = lambda stage: None) -> Report:
+    """Measures an objective and leaves its model as it was. With a group, all ranks must call it.
+
+    Args:
+        effort: A key of `EFFORTS`.
+        announce: Is told each stage as it begins.
+    """
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", CamberWarning)
+        # The report itself says which eigenvalues did not converge.
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        report = _measure(subject, effort, announce)
+    own = [*subject.notes, *(str(warning.message) for warning in caught)]
+    notes = [note for part in ranks.gather(subject.objective.group, own) for note in part]
+    return replace(report, notes=list(dict.fromkeys(notes)))
+
+
+def _measure(subject: Subject, effort_name: str, announce: Announce) -> Report:
+    objective, effort, started = subject.objective, EFFORTS[effort_name], time.perf_counter()
+    announce("[1/7] Loss and gradient")
+    census = take_census(objective)
+    loss, gradient = collect(objective, Loss(), Gradient())
+    origin = Origin(objective, float(loss), objective.layout.flatten(gradient))
+    del gradient
+
+    hessian, seed = Hessian(objective), objective.seed % 2**32
+    announce("[2/7] Largest eigenvalues")
+    largest, top = _extremes(hessian, "largest", effort, seed)
+    announce("[3/7] Smallest eigenvalues")
+    smallest = _extremes(hessian, "smallest", effort, seed)[0]
+    announce("[4/7] Trace")
+    total = trace(hessian, effort.trace_matvecs, seed=seed)
+    announce("[5/7] Density")
+    spread = density(hessian, effort.probes, effort.steps, seed=seed)
+    random = origin.random_direction()
+    random_curvature = float((random * (hessian @ random)).sum())
+    del hessian  # and the graphs that it keeps
+
+    announce("[6/7] Layers and samples")
+    statistics = gather_statistics(subject, census, effort, top)
+    announce("[7/7] Loss along two directions")
+    sharpness = largest.values[0]
+    along_top = origin.walk(top, sharpness, effort.points)
+    along_random = origin.walk(random, random_curvature, effort.points)
+
+    first = next(objective.model.parameters())
+    return Report(
+        title=subject.title,
+        credit=subject.credit,
+        model=type(objective.model).__name__,
+        parameters=objective.layout.size,
+        samples=census.samples,
+        reduction=census.reduction,
+        dtype=str(first.dtype).removeprefix("torch."),
+        device=str(first.device),
+        ranks=ranks.world_size(objective.group),
+        seed=objective.seed,
+        effort=effort_name,
+        seconds=time.perf_counter() - started,
+        loss=origin.loss,
+        gradient_norm=length(origin.gradient),
+        largest=largest,
+        smallest=smallest,
+        stable_step=2 / sharpness if sharpness > largest.residuals[0] else None,
+        trace=Trace(float(total.value), float(total.stderr), total.matvecs),
+        density=Quadrature(spread.nodes.tolist(), spread.weights.tolist(), spread.matvecs),
+        along_top=along_top,
+        along_random=along_random,
+        **vars(statistics),
+    )
+
+
+def _extremes(
+    hessian: Any, which: Literal["largest", "smallest"], effort: Effort, seed: int
+) -> tuple[Extremes, Tensor]:
+    """One end of the spectrum, and the (P,) vector of its outermost eigenvalue."""
+    k = min(getattr(effort, which), hessian.shape[0])
+    pairs = eigh(hessian, k, which=which, tol=effort.tol, max_matvecs=effort.max_matvecs, seed=seed)
+    found = Extremes(
+        pairs.values.tolist(), pairs.residuals.tolist(), pairs.converged, pairs.matvecs
+    )
+    return found, pairs.vectors[:, 0].clone()
