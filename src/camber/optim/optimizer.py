@@ -13,7 +13,7 @@ from camber.optim.step import SHARED, Step, Tensors
 
 
 class Optimizer(torch.optim.Optimizer):
-    """The base of the optimizers. Every option lives in the groups, so checkpoints hold them all."""
+    """The base of the optimizers. All options live in the groups, so checkpoints hold them."""
 
     _group_options: ClassVar[frozenset[str]] = frozenset(
         {"lr", "damping", "momentum", "weight_decay"}
