@@ -53,10 +53,10 @@ class Place(NamedTuple):
     def expand(self, values: Tensor, shape: tuple[int, ...], leading: int = 0) -> Tensor:
         """Values of this part as a tensor of the whole `shape`, with zeros elsewhere."""
         lead = values.shape[:leading]
-        values = values.reshape(*lead, *self.size)
+        values = values.reshape(lead + self.size)
         if self.entries == math.prod(shape):
             order = [leading + axis for axis in self.storage_order]
-            return values.permute(*range(leading), *order).reshape(lead + shape)
+            return values.permute([*range(leading), *order]).reshape(lead + shape)
         whole = values.new_zeros(lead + shape)
         self.within(whole, leading).copy_(values)
         return whole

@@ -1,5 +1,6 @@
 """Turns a cotangent of the output into per-sample gradients, with one backward pass."""
 
+import warnings
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -170,9 +171,10 @@ def _pull_through(step: Through, shared: SampleGradient, samples: slice) -> Tens
     def backward(cotangent: Tensor) -> Tensor:
         results = step.node(cotangent.to(dtype))
         result = results[step.position] if isinstance(results, tuple) else results
-        return result.to_dense().sum_to_size(step.place.size)
+        return (result.to_dense() if result.is_sparse else result).sum_to_size(step.place.size)
 
-    with torch.no_grad():
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
         try:
             pulled = torch.vmap(backward)(cotangents)
         except RuntimeError:  # it cannot be batched; a true failure recurs in the loop

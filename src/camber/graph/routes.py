@@ -17,6 +17,7 @@ from camber.objective.experiments import remember
 from camber.objective.nodes import RESHAPES, Node, is_custom, kind, output_shape, signature
 
 _DEEPEST = 16
+_ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Where")
 _SETTINGS = (
     "dim",
     "dim0",
@@ -174,7 +175,7 @@ class Router:
             count = row_count(rows)
             if self.piece.samples == 1:
                 self._owners[rows] = Ownership(1, count)
-            elif count == 1:
+            elif count == 1 and kind(rows[0]) in _ELEMENTWISE:  # nothing is broadcast
                 self._owners[rows] = None
             elif self._key(rows) in self._known:
                 self._owners[rows] = self._known[self._key(rows)]

@@ -51,7 +51,7 @@ class SampleGradient:
         forms, shape, like, count = self.forms, self.shape, self.like, self.samples
 
         def added(samples: slice) -> Tensor:
-            total = like.new_zeros(len(range(count)[samples]), *shape)
+            total = like.new_zeros((len(range(count)[samples]), *shape))
             for form in forms:
                 part = form.place.within(total, 1)
                 part += form.explicit(samples).reshape(part.shape)

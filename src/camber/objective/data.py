@@ -1,8 +1,9 @@
 """The data as a sequence of batches that is the same on every pass."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -15,6 +16,20 @@ from camber.objective import batches
 from camber.objective.batches import Batch
 
 
+def _may_be_splits(tensors: Sequence[Tensor]) -> bool:
+    """Whether they look like `rows.split(n)`: of one kind, and unequal in length or adjacent."""
+    if len({(tensor.shape[1:], tensor.dtype) for tensor in tensors}) > 1 or tensors[0].ndim == 0:
+        return False
+    return any(
+        len(one) != len(other)
+        or (
+            one._base is other._base is not None
+            and one.storage_offset() + len(one) * one.stride(0) == other.storage_offset()
+        )
+        for one, other in pairwise(tensors)
+    )
+
+
 def _is_one_batch(data: Any, has_forward: bool) -> bool:
     if isinstance(data, Tensor | Mapping) or not isinstance(data, Iterable):
         return True
@@ -23,9 +38,8 @@ def _is_one_batch(data: Any, has_forward: bool) -> bool:
     if hasattr(data, "_fields"):
         return True
     if all(isinstance(item, Tensor) for item in data) and len(data) > 1:
-        alike = len({(item.shape[1:], item.dtype) for item in data}) == 1
         is_pair = len(data) == 2 and not has_forward and data[0].shape == data[1].shape
-        if alike and not is_pair:
+        if _may_be_splits(data) and not is_pair:
             raise InvalidArgument(
                 f"The data is {len(data)} tensors of one kind: the fields of one batch, or several "
                 "batches? Say which with single_batch=True or single_batch=False."

@@ -1,6 +1,7 @@
 """Passes over the data: the one loop that every operator and quantity is built on."""
 
 import math
+import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -67,7 +68,7 @@ class Sweep(Evaluator):
         self.builds_graphs = True
         self.tally = Tally()
         self.largest_piece = 0
-        self._weighting = Weighting(self)
+        self._weighting = Weighting(weakref.proxy(self))
 
     @contextmanager
     def session(self) -> Iterator[None]:

@@ -89,9 +89,9 @@ class Weighting:
         scheme = self.scheme or self._schemes(loss.hint)[-1]
         loss.weigh(scheme.reduction, self._weight(self._function(piece).whole, scheme, loss.hint))
         if isinstance(loss, GeneralLoss) and self._failure is None:
-            function = self._function(piece)
+            function, samples = self._function(piece), loss.samples  # no cycle through `loss`
             loss.sample_total = lambda n: self._total(
-                function, function.whole.take(loss.samples, slice(n, n + 1)), scheme
+                function, function.whole.take(samples, slice(n, n + 1)), scheme
             )[0]
 
     def check(self, piece: Piece, cuts: Sequence[slice], *, alone: bool) -> bool:

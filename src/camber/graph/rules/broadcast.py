@@ -108,6 +108,8 @@ RULES.update(
         ("Mul", 1): partial(_scale, lambda node: node._saved_self),
         ("Div", 0): partial(_quotient, lambda node: 1 / node._saved_other),
         ("Div", 1): partial(_quotient, lambda node: -node._saved_self / node._saved_other**2),
+        ("Where", 0): partial(_scale, lambda node: node._saved_condition),
+        ("Where", 1): partial(_scale, lambda node: ~node._saved_condition),
         ("PreluKernel", 1): partial(_scale, lambda node: node._saved_self.clamp(max=0)),
         ("NativeLayerNorm", 1): lambda node, x: Broadcast("layer norm", node, x, _layer_normalised),
         ("NativeLayerNorm", 2): lambda node, x: Broadcast("layer norm", node, x),

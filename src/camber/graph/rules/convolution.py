@@ -78,7 +78,7 @@ class Patches(Inputs):
         self.shape = (len(images), rows, window.groups, width)
 
     def __getitem__(self, samples: slice) -> Tensor:
-        return self.window.patches(self.images[samples].flatten(0, 1)).view(-1, *self.shape[1:])
+        return self.window.patches(self.images[samples].flatten(0, 1)).reshape(-1, *self.shape[1:])
 
 
 class Convolution(Use):

@@ -139,8 +139,8 @@ class FactorReducer(Reducer):
         reached = self._reached.get((site, index))
         if reached is None or reached.shape[1] == 1:
             return use.valid
-        for mask in piece.masks:
-            if mask.shape == reached.shape and use.valid is None:
+        for mask in piece.masks if use.valid is None else ():
+            if mask.shape == reached.shape:
                 return reached | (mask.to(reached.device) != 0)
         return reached
 
@@ -148,6 +148,10 @@ class FactorReducer(Reducer):
         self, piece: Piece, site: Site, uses: list[Any], counted: list[Tensor | None]
     ) -> None:
         like, total = self.job.like, self._factor("A", site, site.inputs)
+        if site.role == "table":  # nor does a lookup of the padding row count
+            counted = [
+                u.used if m is None else u.used & m for u, m in zip(uses, counted, strict=True)
+            ]
         counts = like.new_zeros(piece.samples)
         for use, mask in zip(uses, counted, strict=True):
             counts += use.left.shape[1] if mask is None else mask.sum(1)
@@ -196,20 +200,15 @@ class FactorReducer(Reducer):
 def _lookup_counts(
     site: Site,
     uses: list[Lookup],
-    counted: list[Tensor | None],
+    counted: list[Any],
     shares: Tensor | None,
     like: Tensor,
 ) -> Tensor:
     """(I,) the diagonal of Σ aaᵀ for one-hot inputs, or for their mean in each sample."""
     indices = torch.cat([use.indices for use in uses], 1)
-    masks = [
-        use.used if mask is None else use.used & mask
-        for use, mask in zip(uses, counted, strict=True)
-    ]
-    ones = torch.cat(masks, 1).to(like)
+    ones = torch.cat(counted, 1).to(like)
     if shares is None:
         return like.new_zeros(site.inputs).index_add_(0, indices.flatten(), ones.flatten())
     table = Place((site.inputs, 1), (1, 0), 0)
-    return Lookup(table, (ones * shares[:, None])[..., None], indices, ones > 0, None).squares()[
-        :, 0
-    ]
+    means = Lookup(table, (ones * shares[:, None])[..., None], indices, ones > 0, None)
+    return means.squares()[:, 0]

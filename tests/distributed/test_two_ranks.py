@@ -1,0 +1,25 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+
+def test_two_processes_give_what_one_gives(tmp_path):
+    command = [sys.executable, "-m", "tests.distributed.worker", str(tmp_path / "rendezvous")]
+    options = {
+        "cwd": Path(__file__).parents[2],
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.STDOUT,
+    }
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    workers = [
+        subprocess.Popen([*command, rank], text=True, env=os.environ | loopback, **options)
+        for rank in "01"
+    ]
+    try:
+        outputs = [worker.communicate(timeout=300)[0] for worker in workers]
+    finally:
+        for worker in workers:
+            worker.kill()
+    assert [worker.returncode for worker in workers] == [0, 0], "\n".join(outputs)
+    assert all("optimizers agree" in output for output in outputs)

@@ -1,0 +1,141 @@
+"""Operations whose second derivative PyTorch lacks or gets wrong."""
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import camber
+from tests import zoo
+from tests.reference import Net, Problem, assert_near, classification, flat, mlp
+
+
+def connectionist(output, target):
+    scores = output.view(-1, 4, 3).log_softmax(2).transpose(0, 1)
+    labels = torch.stack([1 + target % 2, 1 + target // 2], 1)
+    return F.ctc_loss(scores, labels, 4 - target % 2, 2 - target // 2)
+
+
+def attention(output, target):
+    heads = output.view(-1, 1, 4, 3)
+    return F.scaled_dot_product_attention(heads, heads, heads, is_causal=True).square().mean()
+
+
+LOSSES = {
+    "ctc": connectionist,
+    "attention": attention,
+    "margin": nn.MultiMarginLoss(p=2, weight=torch.rand(12).double()),
+    "hardsigmoid": lambda o, t: F.hardsigmoid(4 * o).square().mean(),
+    "cdist": lambda o, t: torch.cdist(o.view(-1, 4, 3), o.view(-1, 4, 3), p=3).mean(),
+    "pdist": lambda o, t: F.pdist(o.view(-1, 3)).mean(),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_substitutes_keep_the_value_and_give_the_hessian(name):
+    problem = Problem(mlp(outputs=12), LOSSES[name], classification())
+    assert_near(
+        camber.collect(problem.objective(), camber.Loss()), problem.value(*problem.run()).detach()
+    )
+    assert_near(camber.Hessian(problem.objective()).to_dense(), problem.hessian, 1e-6)
+
+
+def test_an_operation_without_a_second_derivative_is_named():
+    x, y = classification()
+    problem = Problem(mlp(), nn.MultiLabelMarginLoss(), (x, y[:, None].repeat(1, 3)))
+    with pytest.raises(camber.CamberError, match="multilabel_margin_loss"):
+        camber.Hessian(problem.objective()).to_dense()
+
+
+def test_reentrant_checkpoint():
+    body, batch = mlp(), classification()
+    plain = Problem(body, nn.CrossEntropyLoss(), batch)
+    model = Net(lambda s, x: checkpoint(s.body[1:], s.body[0](x), use_reentrant=True), body=body)
+    objective = camber.Objective(model, plain.loss, batch)
+    assert_near(camber.Hessian(objective).to_dense(), plain.hessian, 1e-7)
+    assert_near(
+        flat(camber.collect(objective, camber.SampleGradients()), 1), plain.sample_gradients
+    )
+    with pytest.raises(camber.CamberError, match="Checkpoint"):
+        camber.exact_hessian(plain.loss(model(batch[0]), batch[1]), body.parameters())
+
+
+class OnceOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx, cotangent):
+        return cotangent * ctx.saved_tensors[0].cos()
+
+
+class SavesAnIntermediate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x, x.sigmoid())
+        return x * x.sigmoid()
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        x, gate = ctx.saved_tensors
+        return cotangent * gate * (1 + x * (1 - gate))
+
+
+class Rectifier(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.relu()
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return cotangent * (ctx.saved_tensors[0] > 0)
+
+
+def with_function(function, where, dtype=torch.float64):
+    x, y = classification(50)
+    if where == "loss":
+        return Problem(
+            mlp().to(dtype), lambda o, t: function.apply(o).square().mean(), (x.to(dtype), y)
+        )
+    model = Net(lambda s, x: s.body[2](function.apply(s.body[0](x))), body=mlp().to(dtype))
+    return Problem(model, nn.CrossEntropyLoss(), (x.to(dtype), y))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("where", ["model", "loss"])
+@pytest.mark.parametrize("function", [OnceOnly, SavesAnIntermediate])
+def test_a_function_that_autograd_cannot_follow_is_named(function, where, dtype):
+    problem = with_function(function, where, dtype)
+    calls = [
+        lambda: camber.Hessian(problem.objective()).to_dense(),
+        lambda: camber.collect(problem.objective(), camber.DiagHessian()),
+        lambda: camber.exact_hessian(problem.value(*problem.run()), problem.parameters),
+    ]
+    if where == "loss":
+        calls.append(lambda: camber.collect(problem.objective(), camber.DiagGGN()))
+    else:  # first derivatives are enough
+        diagonal = camber.collect(problem.objective(), camber.DiagGGN())
+        assert_near(flat(diagonal), problem.ggn.diagonal(), 1e-5)
+    for call in calls:
+        with pytest.raises(camber.CamberError, match=function.__name__):
+            call()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_sound_functions_pass(dtype):
+    kinked = with_function(Rectifier, "model", dtype)
+    dense = camber.Hessian(kinked.objective()).to_dense()
+    kinked.model.double()
+    kinked.batch = kinked.batch[0].double(), kinked.batch[1]
+    assert_near(dense, kinked.hessian, 1e-5)
+    smooth = zoo.make("custom_function")
+    expected = smooth.hessian
+    smooth.model.to(dtype)
+    smooth.batch = smooth.batch[0].to(dtype), smooth.batch[1]
+    assert_near(camber.Hessian(smooth.objective()).to_dense(), expected, 1e-5)

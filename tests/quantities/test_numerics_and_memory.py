@@ -1,0 +1,164 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import camber
+from tests import zoo
+from tests.reference import Net, Problem, assert_near, classification, cut, flat, mlp
+
+
+@pytest.mark.parametrize("shape", [(200, 3), (200, 2, 3)])
+@pytest.mark.parametrize("micro_batch", [None, 30])
+def test_variance_where_the_mean_dwarfs_the_spread(shape, micro_batch):
+    model = nn.Linear(3, 2)
+    batch = 1 + 1e-4 * torch.randn(shape), torch.full((*shape[:-1], 2), 10.0)
+    objective = camber.Objective(model, nn.MSELoss(), batch, micro_batch=micro_batch)
+    variance = camber.collect(objective, camber.Variance())["weight"].flatten()
+    exact = Problem(copy.deepcopy(model).double(), nn.MSELoss(), tuple(t.double() for t in batch))
+    assert (variance >= 0).all()
+    assert_near(variance, exact.sample_gradients.var(0, correction=0)[:6], 1e-2)
+
+
+def test_bfloat16_over_a_thousand_batches():
+    model, (x, y) = mlp().bfloat16(), classification(2)
+    data = [(x.bfloat16(), y)] * 1000
+    objective = camber.Objective(model, nn.CrossEntropyLoss(), data, micro_batch=2)
+    exact = Problem(copy.deepcopy(model).double(), nn.CrossEntropyLoss(), (data[0][0].double(), y))
+    gradient, second = camber.collect(objective, camber.Gradient(), camber.SecondMoment())
+    assert flat(gradient).dtype == torch.float32
+    assert_near(flat(gradient), exact.gradient(), 0.02)
+    assert_near(flat(second), exact.sample_gradients.square().mean(0), 0.03)
+    assert_near(camber.Hessian(objective) @ torch.ones(43), exact.hessian.sum(1), 0.03)
+
+
+@pytest.mark.parametrize("where", ["around the call", "in the model"])
+def test_autocast(where):
+    def run(self, x):
+        with torch.autocast("cpu", enabled=True):
+            return self.body(x)
+
+    exact = Problem(mlp(), nn.CrossEntropyLoss(), classification())
+    body, (x, y) = copy.deepcopy(exact.model).float(), exact.batch
+    model = Net(run, body=body) if where == "in the model" else body
+    objective = camber.Objective(model, exact.loss, cut((x.float(), y), 4, 3))
+    with torch.autocast("cpu", enabled=where == "around the call"):
+        variance, diagonal, kfac = camber.collect(
+            objective, camber.Variance(), camber.DiagGGN(), camber.KFAC()
+        )
+        product = camber.Hessian(objective) @ torch.ones(43)
+        assert all(path.fast for path in camber.explain(objective).values())
+    assert kfac.dtype == torch.float32
+    assert_near(flat(variance), exact.sample_gradients.var(0, correction=0), 0.05)
+    assert_near(flat(diagonal), exact.ggn.diagonal(), 0.05)
+    assert_near(product, exact.hessian.sum(1), 0.05)
+
+
+def test_wide_output_within_a_small_memory():
+    model, x = nn.Linear(2, 3000).double(), torch.randn(4, 2).double()
+    objective = camber.Objective(model, nn.CrossEntropyLoss(), (x, torch.arange(4)), memory=5e6)
+    p = model(x).detach().softmax(1)
+    assert_near(
+        camber.collect(objective, camber.DiagGGN())["weight"], (p * (1 - p)).T @ x.square() / 4
+    )
+
+
+def test_a_long_exact_job_says_so_at_the_start():
+    tokens = torch.randint(20_000, (2, 500))
+    model = nn.Sequential(nn.Embedding(20_000, 2), nn.Linear(2, 20_000))
+    with pytest.raises(camber.CamberWarning, match=r"hours.*samples=1"):
+        camber.collect(
+            camber.Objective(model, camber.CausalLMLoss(), (tokens, tokens)), camber.DiagGGN()
+        )
+
+
+@pytest.mark.parametrize(
+    "quantity",
+    [
+        camber.SampleGradients(),
+        camber.DiagGGN(per_sample=True),
+        camber.SqrtGGN(),
+        camber.SampleGram(),
+    ],
+)
+def test_a_result_that_cannot_fit_is_refused(quantity):
+    objective = camber.Objective(mlp(), nn.CrossEntropyLoss(), classification(1000), memory=2e5)
+    with pytest.raises(camber.CamberError, match="of memory"):
+        camber.collect(objective, quantity)
+
+
+@pytest.mark.parametrize(
+    "name", ["piecewise_linear_cnn", "bilinear_layer", "tied_table_and_positions"]
+)
+def test_small_memory_changes_no_value(name):
+    problem = zoo.make(name)
+    gram, variance = camber.collect(
+        problem.objective(2, 3, memory=400), camber.SampleGram(), camber.Variance()
+    )
+    assert_near(gram, problem.sample_gradients @ problem.sample_gradients.T)
+    assert_near(flat(variance), problem.sample_gradients.var(0, correction=0))
+
+
+def test_indices_keep_their_order_and_repeats():
+    problem = Problem(mlp(), nn.CrossEntropyLoss(), classification())
+    rows = camber.collect(problem.objective(4, 3), camber.SampleGradients([5, 0, 5]))
+    assert_near(flat(rows, 1), problem.sample_gradients[[5, 0, 5]])
+    with pytest.raises(camber.CamberError, match="7 samples"):
+        camber.collect(problem.objective(), camber.SampleGradients([7]))
+
+
+def test_many_samples_are_told_apart():
+    problem = zoo.make("siamese_halves")
+    problem.batch = torch.randn(300, 2, 4).double(), torch.randint(3, (300,))
+    assert_near(
+        flat(camber.collect(problem.objective(), camber.SampleGradients()), 1),
+        problem.sample_gradients,
+    )
+
+
+def test_a_gradient_that_is_not_finite_is_an_error():
+    model = Net(lambda self, x: (self.body(x) * 0).sqrt(), body=mlp())
+    with pytest.raises(camber.CamberError, match="not finite"):
+        camber.collect(
+            camber.Objective(model, nn.CrossEntropyLoss(), classification()), camber.Variance()
+        )
+
+
+@pytest.mark.parametrize("flatten", ["view", "strides"])
+def test_large_images_run_in_tuned_pieces(flatten):
+    def run(self, x):
+        hidden = self.body(x)
+        return self.head(
+            hidden.view(len(x), -1)
+            if flatten == "view"
+            else hidden.as_strided((len(x), 32), (32, 1))
+        )
+
+    body = nn.Sequential(
+        nn.Conv2d(1, 8, 3, padding=1),
+        nn.BatchNorm2d(8),
+        nn.ReLU(),
+        nn.Conv2d(8, 8, 3),
+        nn.MaxPool2d(31),
+    )
+    model = Net(run, body=body, head=nn.Linear(32, 3)).double().eval()
+    problem = Problem(
+        model, nn.CrossEntropyLoss(), (torch.randn(24, 1, 64, 64).double(), torch.randint(3, (24,)))
+    )
+    vector = torch.randn(len(problem.gradient()), dtype=torch.float64)
+    gradient, variance = camber.collect(problem.objective(), camber.Gradient(), camber.Variance())
+    assert_near(flat(gradient), problem.gradient())
+    alone = [
+        Problem(model, problem.loss, sample).gradient() for sample in cut(problem.batch, *[1] * 24)
+    ]
+    assert_near(flat(variance), torch.stack(alone).var(0, correction=0))
+    slope = torch.autograd.grad(
+        problem.value(*problem.run()), problem.parameters, create_graph=True
+    )
+    assert_near(
+        camber.Hessian(problem.objective()) @ vector,
+        problem.slope(torch.cat([g.flatten() for g in slope]) @ vector),
+    )
+    plain = camber.GGN(problem.objective(*[2] * 12)) @ vector  # too small to be tuned
+    assert_near(camber.GGN(problem.objective()) @ vector, plain)
