@@ -49,6 +49,6 @@ def subject(seed: int, group: Any) -> Subject:
             optimizer.step()
     accuracy = float((model(images).argmax(1) == digits).float().mean())
     data = list(zip(images.split(_REPORT_BATCH), digits.split(_REPORT_BATCH), strict=True))
-    title = f"A small CNN on handwritten digits, {accuracy:.1%} right on its training data"
+    title = f"A small CNN on handwritten digits (training accuracy {accuracy:.1%})"
     whole = portion(title, Objective(model.eval(), loss, data, seed=seed), None, group)
     return replace(whole, credit=_CREDIT)

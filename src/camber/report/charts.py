@@ -37,7 +37,7 @@ class Axis:
 
     def ticks(self) -> list[tuple[float, str]]:
         """Percentages and their labels."""
-        locator = MaxNLocator(5, steps=[1, 2, 5, 10], integer=self.log or self.integer)
+        locator = MaxNLocator(6, steps=[1, 2, 5, 10], integer=self.log or self.integer)
         spots = [s for s in locator.tick_values(self.low, self.high) if self.low <= s <= self.high]
         values = [10.0 ** round(spot) if self.log else float(spot) for spot in spots]
         return [(self.percent(value), _label(value)) for value in values]

@@ -13,6 +13,7 @@ from camber.report.tables import LAYER_COLUMNS, eigenvalue_table, layer_table, s
 from camber.report.wording import counted, curvature_method, trace_error
 
 _FEW_LAYERS = 12
+_ROUNDING = 1e-5
 
 
 def page(report: Report) -> str:
@@ -21,7 +22,7 @@ def page(report: Report) -> str:
     )
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; "
-        f"script-src 'sha256-{digest}'"
+    policy += f"script-src 'sha256-{digest}'"
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
@@ -31,8 +32,14 @@ def page(report: Report) -> str:
         tag("link", rel="icon", href="data:,"),
         tag("style", Markup(style)),
     )
-    parts = (_header, _overview, _spectrum, _density, _slices, _layers, _samples, _footer)
-    body = tag("body", tag("main", (part(report) for part in parts)), tag("script", Markup(script)))
+    main = tag(
+        "main",
+        _header(report),
+        _overview(report),
+        tag("div", _eigenvalues(report), _density(report), id="spectrum"),
+        (part(report) for part in (_slices, _layers, _samples, _footer)),
+    )
+    body = tag("body", main, tag("script", Markup(script)))
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
 
@@ -67,7 +74,7 @@ def _overview(report: Report) -> Markup:
         return tag("div", tag("h3", label), figure, tag("p", reading, class_="reading"))
 
     top, bottom = report.largest, report.smallest
-    if bottom.values[0] + bottom.residuals[0] < 0:
+    if bottom.values[0] + bottom.residuals[0] < -_ROUNDING * abs(top.values[0]):
         verdict = "It is negative: the loss curves down in some direction, so this is no minimum."
     else:
         verdict = "No direction was found in which the loss clearly curves down."
@@ -99,19 +106,15 @@ def _overview(report: Report) -> Markup:
     return tag("section", cards, id="overview")
 
 
-def _spectrum(report: Report) -> Markup:
+def _eigenvalues(report: Report) -> Markup:
     scale = max(abs(report.largest.values[0]), abs(report.smallest.values[0]))
     return _section(
         "eigenvalues",
         "Extreme eigenvalues",
         "Each is the Hessian's curvature along one direction. A true eigenvalue lies within the "
-        "residual of each value. A classifier often has about one large eigenvalue per class.",
-        tag(
-            "div",
-            eigenvalue_table("Largest", report.largest, scale),
-            eigenvalue_table("Smallest", report.smallest, scale),
-            class_="pair",
-        ),
+        "residual of each, up to rounding. A classifier often has about one large one per class.",
+        eigenvalue_table("Largest", report.largest, scale),
+        eigenvalue_table("Smallest", report.smallest, scale),
     )
 
 

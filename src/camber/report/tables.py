@@ -91,8 +91,9 @@ def sample_table(samples: Sequence[Sample]) -> Markup:
             tag(
                 "tr",
                 tag("td", tag("div", picture, words, class_="sample")),
-                tag("td", typeset(sample.gradient_norm), bar),
+                tag("td", bar),
+                tag("td", typeset(sample.gradient_norm)),
                 tag("td", typeset(sample.loss)),
             )
         )
-    return _table(["Sample", "Gradient", "Loss"], rows, class_="samples")
+    return _table(["Sample", "", "Gradient", "Loss"], rows, class_="samples")
