@@ -96,8 +96,8 @@ def _device(name: str | None) -> torch.device | None:
 @contextmanager
 def _process_group(device: torch.device | None) -> Iterator[Any]:
     """All the processes that torchrun started, or `None` for a single one."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield None
+    if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield dist.group.WORLD  # a caller's own group, if there is one
         return
     if device is not None and device.type != "cpu":
         torch.accelerator.set_device_index(device)

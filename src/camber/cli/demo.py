@@ -13,7 +13,7 @@ from camber.cli.portion import portion
 from camber.objective.objective import Objective
 from camber.report.subject import Subject
 
-_EPOCHS, _TRAINING_BATCH, _REPORT_BATCH = 12, 64, 256
+_TRAINED_ON, _EPOCHS, _TRAINING_BATCH, _REPORT_BATCH = 1000, 20, 64, 500
 _CREDIT = "Data: the UCI handwritten digits, by E. Alpaydin and C. Kaynak (CC BY 4.0)."
 
 
@@ -38,8 +38,9 @@ def load_digits() -> tuple[Tensor, Tensor]:
 
 
 def subject(seed: int, group: Any) -> Subject:
-    """Trains the network, with the global generator."""
-    images, digits = load_digits()
+    """Trains the network, with the global generator. The objective is its training loss."""
+    pixels, labels = load_digits()
+    (images, unseen), (digits, answers) = (x.tensor_split([_TRAINED_ON]) for x in (pixels, labels))
     model, loss = DigitCNN(), nn.CrossEntropyLoss()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     for _ in range(_EPOCHS):
@@ -47,8 +48,8 @@ def subject(seed: int, group: Any) -> Subject:
             optimizer.zero_grad()
             loss(model(images[chosen]), digits[chosen]).backward()
             optimizer.step()
-    accuracy = float((model(images).argmax(1) == digits).float().mean())
+    accuracy = float((model(unseen).argmax(1) == answers).float().mean())
     data = list(zip(images.split(_REPORT_BATCH), digits.split(_REPORT_BATCH), strict=True))
-    title = f"A small CNN on handwritten digits (training accuracy {accuracy:.1%})"
+    title = f"A small CNN on handwritten digits (test accuracy {accuracy:.1%})"
     whole = portion(title, Objective(model.eval(), loss, data, seed=seed), None, group)
     return replace(whole, credit=_CREDIT)

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
@@ -168,8 +169,8 @@ def _load(loader: str, what: str, name: str, **options: Any) -> Any:
     except ImportError as error:
         raise CamberError("--hf needs the transformers package. Install camber[hf].") from error
     transformers.logging.set_verbosity_error()
-    if Path(name).is_dir():
-        transformers.logging.disable_progress_bar()  # there is no download to follow
+    if Path(name).is_dir() or not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()  # no download, or no one to watch it
     try:
         return getattr(transformers, loader).from_pretrained(
             name, trust_remote_code=False, **options

@@ -45,9 +45,9 @@ class Axis:
 
 def _label(value: float) -> str:
     if value and not 1e-3 <= abs(value) < 1e5:
-        mantissa, exponent = f"{value:.5e}".split("e")
-        return f"{float(mantissa):g}e{int(exponent)}".replace("-", "−")
-    return f"{value + 0.0:g}".replace("-", "−")
+        mantissa, exponent = f"{value:.8e}".split("e")
+        return f"{float(mantissa):.9g}e{int(exponent)}".replace("-", "−")
+    return f"{value + 0.0:.9g}".replace("-", "−")
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Chart:
             scales.append(tag("text", label, x=at, y="100%", dy=17, text_anchor="middle"))
         return tag(
             "figure",
-            tag("figcaption", tag("b", title), legend),
+            tag("figcaption", tag("b", title), tag("span", legend)),
             tag("div", tag("svg", scales, marks, role="img", aria_label=title), class_="plot"),
             tag("div", x_label, class_="x-label"),
         )

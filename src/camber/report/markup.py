@@ -26,6 +26,6 @@ def tag(name: str, /, *children: Content, **attributes: object) -> Markup:
         for key, value in attributes.items()
         if value is not None
     )
-    if name in ("img", "input", "link", "meta"):
+    if name in ("img", "input", "link", "meta", "wbr"):
         return Markup(f"<{name}{pairs}>")
     return Markup(f"<{name}{pairs}>{_render(children)}</{name}>")

@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -15,6 +15,8 @@ from camber.linalg.eigen import eigh
 from camber.linalg.estimators import trace
 from camber.linalg.quadrature import density
 from camber.objective import ranks
+from camber.objective.objective import Objective
+from camber.objective.parameters import look_up
 from camber.quantities.collection import collect
 from camber.report.effort import EFFORTS, Effort
 from camber.report.findings import Extremes, Quadrature, Report, Trace
@@ -37,9 +39,20 @@ def measure(subject: Subject, effort: str, announce: Announce = lambda stage: No
         # The report itself says which eigenvalues did not converge.
         warnings.simplefilter("ignore", ConvergenceWarning)
         report = _measure(subject, effort, announce)
-    own = [*subject.notes, *(str(warning.message) for warning in caught)]
+    own = [
+        *subject.notes,
+        *_caveats(subject.objective),
+        *(str(warning.message) for warning in caught),
+    ]
     notes = [note for part in ranks.gather(subject.objective.group, own) for note in part]
     return replace(report, notes=list(dict.fromkeys(notes)))
+
+
+def _caveats(objective: Objective) -> Iterator[str]:
+    if objective.coupled == "approximate":
+        yield "If samples affect each other, results by layer and by sample are approximate."
+    if any(p.element_size() < 4 for p in look_up(objective.model, objective.layout).values()):
+        yield "In half precision, rounding distorts the loss along a direction. Prefer float32."
 
 
 def _measure(subject: Subject, effort_name: str, announce: Announce) -> Report:

@@ -50,10 +50,12 @@ def _density_image(report: Report) -> bytes:
     ax, file = figure.subplots(), io.BytesIO()
     ax.plot(grid, heights, color="#2563b8", linewidth=1.4)
     ax.fill_between(grid, heights.min(), heights, color="#2563b8", alpha=0.14, linewidth=0)
-    ax.vlines(
-        report.largest.values + report.smallest.values,
-        0.94,
-        1,
+    found = report.largest.values + report.smallest.values
+    ax.scatter(
+        found,
+        [0.97] * len(found),
+        s=80,
+        marker="|",
         transform=ax.get_xaxis_transform(),
         color="#b9520c",
         label="extreme eigenvalues",
@@ -62,6 +64,6 @@ def _density_image(report: Report) -> bytes:
     ax.set_ylim(heights.min(), 6 * heights.max())
     ax.spines[["top", "right"]].set_visible(False)
     ax.minorticks_off()
-    ax.legend(frameon=False, loc="upper right", bbox_to_anchor=(1, 0.92))
+    ax.legend(frameon=False, loc="upper right", bbox_to_anchor=(1, 0.92), handletextpad=0)
     figure.savefig(file, format="png")
     return file.getvalue()

@@ -10,7 +10,7 @@ from camber.report.charts import Axis, Chart, key
 from camber.report.findings import Layer, Report, Slice
 from camber.report.markup import Content, Markup, tag
 from camber.report.tables import LAYER_COLUMNS, eigenvalue_table, layer_table, sample_table, typeset
-from camber.report.wording import counted, curvature_method, trace_error
+from camber.report.wording import counted, curvature_method, gaps, trace_error
 
 _FEW_LAYERS = 12
 _ROUNDING = 1e-5
@@ -48,7 +48,7 @@ def _section(name: str, title: str, reading: str, *content: Content) -> Markup:
 
 
 def _missing(what: str, reason: str) -> Markup:
-    return tag("p", tag("b", f"{what} not available. "), reason, class_="notice")
+    return tag("p", tag("b", f"Not available: {what}. "), reason, class_="notice")
 
 
 def _header(report: Report) -> Markup:
@@ -79,13 +79,13 @@ def _overview(report: Report) -> Markup:
     else:
         verdict = "No direction was found in which the loss clearly curves down."
     stability = (
-        "Plain gradient descent on all the data diverges from here at a larger learning rate, "
-        "as far as the loss is quadratic."
+        "Above it, plain gradient descent on all the data diverges, as far as the loss is "
+        "quadratic."
         if report.stable_step
         else "No curvature is clearly positive, so it sets no limit."
     )
     top_remark, bottom_remark = (
-        f"± {typeset(end.residuals[0], 2)}" if end.converged else "not converged"
+        f"residual {typeset(end.residuals[0], 1)}" if end.converged else "not converged"
         for end in (top, bottom)
     )
     mean = typeset(report.trace.value / report.parameters)
@@ -101,7 +101,7 @@ def _overview(report: Report) -> Markup:
         ),
         card("Smallest eigenvalue", typeset(bottom.values[0]), bottom_remark, verdict),
         card("Trace", typeset(report.trace.value, 4), trace_error(report), total),
-        card("Largest stable step, 2/λ", typeset(report.stable_step), "", stability),
+        card("Largest stable step, 2/λ", typeset(report.stable_step), "a learning rate", stability),
     ]
     return tag("section", cards, id="overview")
 
@@ -111,8 +111,8 @@ def _eigenvalues(report: Report) -> Markup:
     return _section(
         "eigenvalues",
         "Extreme eigenvalues",
-        "Each is the Hessian's curvature along one direction. A true eigenvalue lies within the "
-        "residual of each, up to rounding. A classifier often has about one large one per class.",
+        "Each is the Hessian's curvature along one direction. Up to rounding, a true eigenvalue "
+        "lies within the residual of it.",
         eigenvalue_table("Largest", report.largest, scale),
         eigenvalue_table("Smallest", report.smallest, scale),
     )
@@ -175,10 +175,7 @@ def _slice_chart(title: str, line: Slice, loss: float) -> Markup:
 def _layers(report: Report) -> Markup:
     missing, layers = report.unavailable, report.layers
     method = "" if "curvature" in missing else f" ({curvature_method(report)})"
-    parts = {"curvature": "Curvature is", "per_sample": "Gradient noise is"}
-    if len(missing) == 2 and len(set(missing.values())) == 1:
-        parts = {"curvature": "Curvature and gradient noise are"}
-    content: list[Content] = [_missing(parts[p], missing[p]) for p in parts if p in missing]
+    content: list[Content] = [_missing(*gap) for gap in gaps(report)]
     if len(layers) > _FEW_LAYERS:
         columns = [
             "top_share" if "curvature" in missing else "curvature",
@@ -215,7 +212,7 @@ def _profile(layers: list[Layer], column: str) -> Markup:
 def _samples(report: Report) -> Markup:
     reading = "These pull hardest on the parameters, and are often mislabelled, unusual or corrupt."
     if "per_sample" in report.unavailable:
-        content = _missing("Sample gradients are", report.unavailable["per_sample"])
+        content = _missing("sample gradients", report.unavailable["per_sample"])
     else:
         reading += f" The median gradient norm is {typeset(report.median_gradient_norm)}."
         content = sample_table(report.top_samples)

@@ -5,18 +5,25 @@ import textwrap
 import numpy as np
 
 from camber.report.findings import Extremes, Report
-from camber.report.wording import counted, curvature_method, number, outcome, printable, trace_error
+from camber.report.wording import (
+    counted,
+    curvature_method,
+    gaps,
+    number,
+    outcome,
+    printable,
+    trace_error,
+)
 
 _WIDTH, _HEIGHT = 72, 7
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 _SHOWN_LAYERS = 10
-_MISSING = {"curvature": "Curvature by layer", "per_sample": "Gradient noise"}
 
 
 def summary(report: Report) -> str:
     size = f"{counted(report.parameters, 'parameter')}, {counted(report.samples, 'sample')}"
     step = number(report.stable_step) if report.stable_step else "none, as no curvature is positive"
-    remarks = [f"{_MISSING[part]} is not available. {r}" for part, r in report.unavailable.items()]
+    remarks = [f"Not available: {what}. {reason}" for what, reason in gaps(report)]
     remarks += [f"Note: {note}" for note in report.notes] + [report.credit]
     paragraphs = [
         [printable(report.title), f"{size}, loss {number(report.loss, 4)}"],

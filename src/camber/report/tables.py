@@ -1,5 +1,6 @@
 """The tables of the page."""
 
+import re
 from collections.abc import Callable, Sequence
 
 from camber.report.charts import Axis
@@ -11,10 +12,10 @@ _SHOWN_CHARACTERS = 240
 LAYER_COLUMNS = {
     "parameters": "Parameters",
     "curvature": "Curvature",
-    "top_share": "Top eigenvector",
-    "gradient": "Gradient",
     "noise": "Noise",
+    "gradient": "Gradient",
     "noise_scale": "Noise scale",
+    "top_share": "Top eigenvector",
 }
 
 
@@ -52,11 +53,17 @@ def eigenvalue_table(title: str, extremes: Extremes, scale: float) -> Markup:
 def layer_table(layers: Sequence[Layer]) -> Markup:
     cells = [_layer_cells(layers, column) for column in LAYER_COLUMNS]
     rows = [
-        tag("tr", tag("td", layer.name, data_value=-place), (cell(layer) for cell in cells))
+        tag("tr", _name_cell(layer.name, place), (cell(layer) for cell in cells))
         for place, layer in enumerate(layers)
     ]
     headings = [tag("button", text) for text in ("Layer", *LAYER_COLUMNS.values())]
     return tag("div", _table(headings, rows, id="layer-table"), class_="scroll", tabindex=0)
+
+
+def _name_cell(name: str, place: int) -> Markup:
+    """It may break after a dot or an underscore, and sorts by the model's order."""
+    words = re.split(r"(?<=[._])", name)
+    return tag("td", ((word, tag("wbr")) for word in words), data_value=-place)
 
 
 def _layer_cells(layers: Sequence[Layer], column: str) -> Callable[[Layer], Markup]:

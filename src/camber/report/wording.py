@@ -41,6 +41,15 @@ def curvature_method(report: Report) -> str:
     return "exact" if draws is None else f"estimated from {counted(draws, 'draw')} per sample"
 
 
+def gaps(report: Report) -> list[tuple[str, str]]:
+    """What the table of layers lacks, and why. Parts with the same reason are named together."""
+    by_reason: dict[str, list[str]] = {}
+    for part, name in (("curvature", "curvature"), ("per_sample", "gradient noise")):
+        if part in report.unavailable:
+            by_reason.setdefault(report.unavailable[part], []).append(name)
+    return [(f"{' and '.join(names)} by layer", reason) for reason, names in by_reason.items()]
+
+
 def printable(text: str) -> str:
     """One line, with nothing in it that a terminal would act on."""
     return "".join(c if c.isprintable() else "?" for c in " ".join(text.split()))
