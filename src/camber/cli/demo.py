@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from camber.cli.portion import portion
 from camber.objective.objective import Objective
@@ -21,12 +22,12 @@ class DigitCNN(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.conv1 = nn.Conv2d(1, 8, 3, padding=1)
-        self.conv2 = nn.Conv2d(8, 16, 3, stride=2, padding=1)
+        self.conv2 = nn.Conv2d(8, 16, 3, padding=1)
         self.hidden = nn.Linear(16 * 4 * 4, 32)
         self.output = nn.Linear(32, 10)
 
     def forward(self, images: Tensor) -> Tensor:
-        features = self.conv2(self.conv1(images).relu()).relu()
+        features = self.conv2(F.max_pool2d(self.conv1(images), 2).relu()).relu()
         return self.output(self.hidden(features.flatten(1)).relu())
 
 
