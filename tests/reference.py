@@ -48,7 +48,7 @@ def assert_near(actual, expected, tolerance=1e-9):
 
 @dataclass
 class Problem:
-    """`terms` is the unreduced form of a loss that is no module. `link` ends the model, for the loss."""
+    """`terms` is the unreduced form of a loss function; `link` a last layer that counts as loss."""
 
     model: nn.Module
     loss: object

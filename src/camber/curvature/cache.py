@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
 from camber.base.memory import free_bytes
+from camber.objective.bilinear import BILINEAR
 from camber.objective.cutting import WORKING_FACTOR
 from camber.objective.evaluation import Piece
 from camber.objective.parameters import Fingerprint
@@ -26,6 +27,7 @@ class GraphCache(Generic[Prepared]):
 
     def __init__(self, sweep: Sweep, prepare: Callable[[Sweep, Piece], Prepared]) -> None:
         self.sweep, self.prepare = sweep, prepare
+        sweep.kernels = BILINEAR
         self.fingerprint = Fingerprint(sweep.objective.model)
         self._versions: list[int] | None = None
         self._kept: list[_Entry[Prepared]] = []

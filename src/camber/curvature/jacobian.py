@@ -7,9 +7,10 @@ from torch import Tensor
 from camber.curvature.cache import GraphCache
 from camber.curvature.operator import GradientGraph, RunningSum, Tensors, by_name, require_finite
 from camber.linalg.operator import Operator
+from camber.objective.bilinear import hold_fixed
 from camber.objective.evaluation import Piece
 from camber.objective.losses.general import as_one_tensor
-from camber.objective.nodes import pull_back
+from camber.objective.nodes import pull_back, walk
 from camber.objective.objective import Objective
 from camber.objective.ranks import Sums
 from camber.objective.sweep import Sweep
@@ -24,6 +25,7 @@ class Linearization:
 
     def __init__(self, output: Tensor, parameters: Tensors) -> None:
         self.output = output
+        hold_fixed(walk(output))
         self._cotangent = torch.zeros_like(output, requires_grad=True)
         self._transposed = GradientGraph(output, self._cotangent, parameters)
 

@@ -25,7 +25,7 @@ Product = Callable[[Tensors, Tensors], Sequence[Tensor | None]]
 
 
 class GradientGraph:
-    """The graph of a gradient. Pulling a vector back through it differentiates ⟨gradient, vector⟩."""
+    """The graph of a gradient, through which ⟨gradient, vector⟩ is differentiated."""
 
     def __init__(self, root: Tensor, cotangent: Tensor, parameters: Tensors) -> None:
         found = pull_back([root], list(parameters.values()), [cotangent], create_graph=True)
@@ -74,7 +74,7 @@ def require_finite(product: Tensor, argument: Tensor, name: str) -> Tensor:
             raise CamberError("The vector holds NaN or infinity.")
         raise CamberError(
             f"A product with the {name} is not finite, although the loss is. Some operation has no "
-            "finite derivative here (a root or a norm at zero, a masked infinity), or it overflowed."
+            "finite derivative here (a root or a norm at zero, a masked infinity), or overflows."
         )
     return product
 

@@ -1,5 +1,6 @@
 """The few forms that a use's per-sample gradients come in. None holds N × P numbers."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
@@ -51,11 +52,34 @@ class Form:
         return None
 
 
-def explicit_form(place: Place, gradients: Tensor) -> Form:
-    return Form(place, lambda samples: gradients[samples].clone())
+def squared_norms(rows: Tensor) -> Tensor:
+    """Of the rows of a matrix. A long row is summed in parts, which keeps float32 accurate."""
+    width = math.gcd(rows.shape[1], 1024)
+    if width < 64:
+        return rows.square().sum(1)
+    return torch.linalg.vector_norm(rows.reshape(len(rows), -1, width), dim=2).square_().sum(1)
 
 
-class Shift(Form):
+class Explicit(Form):
+    """Gradients that are small enough to be held, as those of a bias are."""
+
+    def __init__(self, place: Place, gradients: Tensor) -> None:
+        self.place, self.gradients = place, gradients.reshape(len(gradients), -1)
+
+    def explicit(self, samples: slice) -> Tensor:
+        return self.gradients[samples].clone()
+
+    def total(self, weights: Tensor | None = None) -> Tensor:
+        return self.gradients.sum(0) if weights is None else weights @ self.gradients
+
+    def squares(self) -> Tensor:
+        return self.gradients.square().sum(0)
+
+    def norms(self) -> Tensor:
+        return squared_norms(self.gradients)
+
+
+class Shift(Explicit):
     """A bias: the sum over positions of the (N, T, O) cotangents.
 
     Attributes:
@@ -65,8 +89,9 @@ class Shift(Form):
     def __init__(self, place: Place, left: Tensor, anchor: Any) -> None:
         self.place, self.left, self.anchor = place, left, anchor
 
-    def explicit(self, samples: slice) -> Tensor:
-        return self.left[samples].sum(1)
+    @cached_property
+    def gradients(self) -> Tensor:  # type: ignore[override]
+        return self.left[:, 0] if self.left.shape[1] == 1 else self.left.sum(1)
 
 
 class Inputs:

@@ -1,4 +1,4 @@
-"""Finds the parameters in which the output is piecewise linear. Their Hessian block is the GGN's."""
+"""The parameters in which the output is piecewise linear. Their Hessian block is the GGN's."""
 
 from camber.graph.routes import Router
 from camber.objective.nodes import REARRANGEMENTS, Node, kind
@@ -21,7 +21,8 @@ _LINEAR_FAMILIES = (
 )
 _PRODUCTS = {
     "Mul": (0, 1), "Mm": (0, 1), "Bmm": (0, 1), "Mv": (0, 1), "Addmm": (1, 2), "Addmv": (1, 2),
-    "Convolution": (0, 1), "PreluKernel": (0, 1), "NativeBatchNorm": (0, 1), "CudnnBatchNorm": (0, 1),
+    "Convolution": (0, 1), "PreluKernel": (0, 1),
+    "NativeBatchNorm": (0, 1), "CudnnBatchNorm": (0, 1),
 }  # fmt: skip
 _AFFINE_AFTER_NORMALISING = ("NativeLayerNorm", "NativeGroupNorm")
 

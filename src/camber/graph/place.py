@@ -13,7 +13,7 @@ def stand_in(shape: tuple[int, ...]) -> Tensor:
 
 
 class Place(NamedTuple):
-    """A strided view of a row-major tensor: a transposed weight, or the keys' third of a packed one."""
+    """A strided view of a row-major tensor: a transposed weight, or a third of a packed one."""
 
     size: tuple[int, ...]
     stride: tuple[int, ...]

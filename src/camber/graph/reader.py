@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from camber.graph.forms import EVERY, Form, explicit_form
+from camber.graph.forms import EVERY, Explicit, Form
 from camber.graph.ownership import Ownership, rows_first
 from camber.graph.place import Place, stand_in
 from camber.graph.routes import Direct, Route, Router, Through
@@ -130,19 +130,18 @@ class Reader:
 
     def _general(self, cotangent: Tensor, names: list[str]) -> dict[str, list[Form]]:
         """A backward pass for each sample, batched. Small results share those passes."""
+
+        def one(leaf: Tensor, samples: slice) -> Tensor:
+            return self._by_sample(cotangent, [leaf], samples)[0]
+
         leaves = [self.parameters[name] for name in names]
         places = [Place.of(stand_in(tuple(leaf.shape))) for leaf in leaves]
         size = self.piece.samples * sum(leaf.numel() for leaf in leaves) * self.like.element_size()
         if size <= min(_SMALL, self.memory):
             found = self._by_sample(cotangent, leaves, EVERY) if leaves else []
-            forms = [explicit_form(*pair) for pair in zip(places, found, strict=True)]
+            forms: list[Form] = [Explicit(*pair) for pair in zip(places, found, strict=True)]
         else:
-            forms = [
-                Form(
-                    place, lambda samples, leaf=leaf: self._by_sample(cotangent, [leaf], samples)[0]
-                )  # type: ignore[misc]
-                for place, leaf in zip(places, leaves, strict=True)
-            ]
+            forms = [Form(p, partial(one, leaf)) for p, leaf in zip(places, leaves, strict=True)]
         return {name: [form] for name, form in zip(names, forms, strict=True)}
 
     def _by_sample(self, cotangent: Tensor, leaves: list[Tensor], samples: slice) -> list[Tensor]:

@@ -1,13 +1,14 @@
 """One parameter's per-sample gradients: its uses, added before anything is squared."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from camber.graph.forms import Form, Outer, chunks
+from camber.graph.forms import Form, Outer, chunks, squared_norms
 from camber.graph.place import Place, stand_in
 
 TOTAL, SQUARES, NORMS = "total", "squares", "norms"
@@ -21,15 +22,16 @@ class SampleGradient:
         like: A tensor of the type and on the device of the results.
 
     Attributes:
-        wanted: The moments that will be asked for. One look at the gradients gives them all.
+        wanted: How often each moment will be asked for. One look at the gradients gives them all.
     """
 
     def __init__(
         self, shape: tuple[int, ...], uses: list[Form], samples: int, like: Tensor
     ) -> None:
         self.shape, self.uses, self.samples, self.like = shape, uses, samples, like
-        self.wanted: frozenset[str] = frozenset()
+        self.wanted: Counter[str] = Counter()
         self._moments: dict[str, Tensor] = {}
+        self._taken: set[str] = set()
 
     @cached_property
     def forms(self) -> list[Form]:
@@ -70,10 +72,16 @@ class SampleGradient:
         return self.form.place.expand(values, self.shape)
 
     def moment(self, name: str) -> Tensor:
-        """Σₙ gₙ, Σₙ gₙ² or the (N,) ‖gₙ‖². Others may hold it too: do not write to it."""
+        """Σₙ gₙ, Σₙ gₙ² or the (N,) ‖gₙ‖², to be read only."""
         if name not in self._moments:
             self._find_moments({name, *self.wanted})
         return self._moments[name]
+
+    def take(self, name: str) -> Tensor:
+        """A moment that the caller may keep, and write to once this column is done."""
+        moment, taken = self.moment(name), name in self._taken
+        self._taken.add(name)
+        return moment.clone() if taken else moment
 
     def write(self, into: Tensor) -> None:
         """Fills a contiguous (N, …) tensor with the gradients."""
@@ -114,10 +122,8 @@ class SampleGradient:
             if TOTAL in names:
                 add_rows(sums[TOTAL], flat)
             if NORMS in names:
-                norms[samples] = flat.square_().sum(1)
-            if SQUARES in names and NORMS in names:
-                add_rows(sums[SQUARES], flat)
-            elif SQUARES in names:
+                norms[samples] = squared_norms(flat)
+            if SQUARES in names:
                 add_squared_rows(sums[SQUARES], flat)
         self._moments |= {name: self._in_shape(values) for name, values in sums.items()}
         if NORMS in names:
@@ -141,9 +147,13 @@ class SampleGradient:
         squares, total = self.moment(SQUARES), self.moment(TOTAL)
         if self.samples == 1:
             return torch.zeros_like(squares)
-        scatter = torch.addcmul(squares, total, total, value=-1 / self.samples)
-        kept = 1 / 64 if squares.dtype == torch.float32 else 1e-5
-        if not scatter.numel() or float(scatter.sub(squares, alpha=kept).min()) >= 0:
+        scatter = squares if self.wanted[SQUARES] == 1 else squares.clone()
+        scatter.addcmul_(total, total, value=-1 / self.samples)
+        least = (1 / 64 if squares.dtype == torch.float32 else 1e-5) / self.samples
+        # In small parts, so that the temporary needs no fresh memory.
+        parts = zip(*(x.reshape(-1).split(2**17) for x in (scatter, total)), strict=True)
+        margins = [torch.addcmul(left, sums, sums, value=-least).min() for left, sums in parts]
+        if float(torch.stack(margins).min()) >= 0:
             return scatter
         # The subtraction cancels, so the gradients are centred first.
         mean, drift = total / self.samples, torch.zeros_like(total)

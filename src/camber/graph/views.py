@@ -13,9 +13,11 @@ def signed(value: int) -> int:
 
 
 def _slice(node: Node, view: Tensor, output: int) -> Tensor:
-    ends = [None if end is None else signed(end) for end in (node._saved_start, node._saved_end)]
+    start, stop = [
+        None if end is None else signed(end) for end in (node._saved_start, node._saved_end)
+    ]
     before = (slice(None),) * (signed(node._saved_dim) % view.ndim)
-    return view[(*before, slice(*ends, node._saved_step))]
+    return view[(*before, slice(start, stop, node._saved_step))]
 
 
 def _reshape(node: Node, view: Tensor, output: int) -> Tensor | None:

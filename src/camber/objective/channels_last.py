@@ -1,5 +1,7 @@
 """Runs two-dimensional convolutions channels-last, which the CPU's kernels and pooling prefer."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,11 +10,13 @@ from torch import Tensor
 from camber.objective.substitutes import Substitutes
 
 
-def _convolution(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _convolution(
+    convolve: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
     if input.ndim != 4:
-        return torch.conv2d(input, *args, **kwargs)
+        return convolve(input, *args, **kwargs)
     input = input.contiguous(memory_format=torch.channels_last)
-    return torch.conv2d(input, *args, **kwargs).contiguous(memory_format=torch.channels_last)
+    return convolve(input, *args, **kwargs).contiguous(memory_format=torch.channels_last)
 
 
 def _view(tensor: Tensor, *shape: Any, **kwargs: Any) -> Tensor:
@@ -22,4 +26,6 @@ def _view(tensor: Tensor, *shape: Any, **kwargs: Any) -> Tensor:
     return tensor.reshape(*shape)
 
 
-CHANNELS_LAST: Substitutes = {torch.conv2d: _convolution, Tensor.view: _view}
+def with_channels_last(others: Substitutes) -> Substitutes:
+    convolution = partial(_convolution, others.get(torch.conv2d, torch.conv2d))
+    return {**others, torch.conv2d: convolution, Tensor.view: _view}

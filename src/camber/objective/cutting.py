@@ -33,7 +33,8 @@ def require_room_uncut(evaluator: Evaluator, samples: int, sample_bytes: int, ca
     require_fit(
         f"A batch of {samples} samples",
         2 * samples * sample_bytes,
-        f"It cannot be cut into micro-batches, because {cause}. Use smaller batches, or raise `memory`.",
+        f"It cannot be cut into micro-batches, because {cause}. "
+        "Use smaller batches, or raise `memory`.",
         budget=evaluator.objective.budget(evaluator.device),
     )
 

@@ -78,7 +78,7 @@ class Data:
         """N, as far as it can be told without a pass."""
         if self.kept is not None:
             return sum(batches.count_samples(batch) or 0 for batch in self.kept)
-        loader = self.source
+        loader: Any = self.source
         if getattr(loader, "batch_size", None) is None or self.batch_count() is None:
             return None
         return min(len(loader) * loader.batch_size, len(getattr(loader, "dataset", ())))

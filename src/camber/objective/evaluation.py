@@ -12,17 +12,17 @@ from torch import Tensor, nn
 from camber.base.errors import CamberError
 from camber.objective import batches, parameters
 from camber.objective.batches import Batch
-from camber.objective.channels_last import CHANNELS_LAST
+from camber.objective.channels_last import with_channels_last
 from camber.objective.isolation import RandomState, isolated
 from camber.objective.losses.base import BatchLoss
 from camber.objective.losses.causal import CausalLMLoss
 from camber.objective.losses.general import GeneralLoss
 from camber.objective.losses.given import GivenLoss
-from camber.objective.losses.recognition import Recorder, trace_rows
+from camber.objective.losses.recognition import Recorder, is_bare, trace_rows
 from camber.objective.nodes import Graph, depends_on, walk
 from camber.objective.padding import noting_masks
 from camber.objective.precision import summing_dtype
-from camber.objective.substitutes import Substitutes, differentiable
+from camber.objective.substitutes import Substitutes, Substitution, differentiable
 
 if TYPE_CHECKING:
     from camber.objective.objective import Objective
@@ -103,10 +103,15 @@ class Evaluator:
 
     Args:
         twice: Whether graphs will be differentiated two times.
+
+    Attributes:
+        kernels: Further substitutes, for a job that does not read its graphs.
+        finds_masks: Whether pieces note their attention masks.
     """
 
     def __init__(self, objective: "Objective", twice: bool) -> None:
         self.objective, self.twice, self.finds_masks = objective, twice, False
+        self.kernels: Substitutes = {}
         self.parameters = parameters.look_up(objective.model, objective.layout)
         self.leaves = list(self.parameters.values())
         self.device = next(objective.model.parameters()).device
@@ -148,7 +153,7 @@ class Evaluator:
     def piece(self, batch: Batch, seed: int, *, channels_last: bool = False) -> Piece:
         """The graph of the loss of these samples."""
         recorder = Recorder()
-        extra = dict(CHANNELS_LAST) if channels_last else {}
+        extra = with_channels_last(self.kernels) if channels_last else dict(self.kernels)
         if self.objective.loss is None:
             extra |= recorder.substitutes()
         masks: list[Tensor] = []
@@ -188,8 +193,12 @@ class Evaluator:
     def _call_loss(self, outputs: Any, target: Any, seed: int) -> tuple[Tensor, Recorder]:
         recorder, loss = Recorder(), self.objective.loss
         assert loss is not None
-        # The loss's own Hessian is needed for the GGN, even where the model's is not.
-        with self.running(seed), differentiable(twice=True, extra=recorder.substitutes()):
+        with ExitStack() as stack:
+            if is_bare(loss):
+                stack.enter_context(Substitution(recorder.substitutes()))
+            else:  # the GGN needs the loss's Hessian, even where it does not need the model's
+                stack.enter_context(self.running(seed))
+                stack.enter_context(differentiable(twice=True, extra=recorder.substitutes()))
             value = loss(outputs, target)
         if not isinstance(value, Tensor) or value.numel() != 1:
             found = (

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from camber.base.errors import CamberError
 from camber.objective import batches
 from camber.objective.batches import Batch
-from camber.objective.channels_last import CHANNELS_LAST
+from camber.objective.channels_last import with_channels_last
 from camber.objective.evaluation import Evaluator, Piece
 from camber.objective.isolation import RandomState, replaced_values
 from camber.objective.nodes import kind, signature
@@ -178,7 +178,7 @@ class Experiments:
             yield
 
     def _run(self, batch: Batch, *, channels_last: bool = False) -> list[Tensor]:
-        with self.evaluator.running(0, CHANNELS_LAST if channels_last else None):
+        with self.evaluator.running(0, with_channels_last({}) if channels_last else None):
             return [tensor.detach() for tensor in batches.tensors(self.evaluator.forward(batch))]
 
     def _matches(self, whole: list[Tensor], part: list[Tensor], slack: float = 1) -> bool:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
 from camber.base.errors import CamberError
@@ -32,8 +31,9 @@ def kind(node: Node) -> str:
 
 
 def is_custom(node: Node) -> bool:
-    """Whether the node belongs to a `torch.autograd.Function` written in Python."""
-    return isinstance(node, BackwardCFunction)
+    """Whether the node belongs to a `torch.autograd.Function` that is not camber's own."""
+    function = getattr(node, "_forward_cls", None)
+    return function is not None and not function.__module__.startswith("camber.")
 
 
 def output_shape(node: Node, index: int = 0) -> tuple[int, ...]:
@@ -42,7 +42,7 @@ def output_shape(node: Node, index: int = 0) -> tuple[int, ...]:
 
 def walk(*roots: Tensor) -> Graph:
     """Each node behind `roots` with its inputs, in an order that follows from the structure."""
-    pending = [get_gradient_edge(root).node for root in roots if root.requires_grad]
+    pending: list[Node] = [get_gradient_edge(root).node for root in roots if root.requires_grad]
     found: Graph = {}
     while pending:
         node = pending.pop()
@@ -53,15 +53,15 @@ def walk(*roots: Tensor) -> Graph:
 
 
 @cache
-def _saved_fields(cls: type, names: tuple[str, ...]) -> tuple[str, ...]:
+def _saved_fields(cls: Any, names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(f"_saved_{name}" for name in names if hasattr(cls, f"_saved_{name}"))
 
 
 def signature(graph: Graph, fields: tuple[str, ...]) -> int:
-    """A hash of the node types, of how they are wired, and of the named settings that they saved."""
+    """A hash of the node types, of how they are wired, and of some settings that they saved."""
     place = {node: index for index, node in enumerate(graph)}
     wiring = [(place.get(source), index) for inputs in graph.values() for source, index in inputs]
-    settings = [getattr(node, f) for node in graph for f in _saved_fields(type(node), fields)]
+    settings = [getattr(node, f) for node in graph for f in _saved_fields(node.__class__, fields)]
     plain = [value for value in settings if not isinstance(value, Tensor)]
     return hash((tuple(map(type, graph)), tuple(wiring), tuple(plain)))
 
@@ -125,7 +125,7 @@ def gradients(
 
 
 def pull_back_many(
-    outputs: Sequence[Tensor], inputs: Sequence[Any], cotangents: Sequence[Tensor]
+    outputs: Sequence[Any], inputs: Sequence[Any], cotangents: Sequence[Tensor]
 ) -> list[Tensor | None]:
     """`pull_back` for cotangents with a leading axis of k vectors, which the results have too."""
     count = len(cotangents[0])

@@ -84,13 +84,13 @@ class Objective:
         self.model, self.loss, self.forward, self.penalty = model, loss, forward, penalty
         self.reduction, self.weight, self.micro_batch = reduction, weight, micro_batch
         self.coupled, self.seed, self.group, self.progress = coupled, int(seed), group, progress
-        self.memory = None if memory is None else int(memory)
+        self.memory: int | None = None if memory is None else int(memory)
         self.data = Data(data, single_batch, forward is not None)
         self.layout = parameters.choose(model, params)
         self.has_warned = False
         self.is_step = False
         self.new_buffers: list[tuple[nn.Module, str, Tensor]] | None = None
-        self._budget = self.memory
+        self._budget: int | None = self.memory
 
     def __repr__(self) -> str:
         loss = getattr(self.loss, "__name__", type(self.loss).__name__)

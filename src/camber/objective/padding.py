@@ -12,11 +12,13 @@ _NAME = "attention_mask"
 
 
 @cache
-def _position(cls: type[nn.Module]) -> int | None:
+def _arguments(function: Any) -> list[str]:
+    return list(inspect.signature(function).parameters)[1:] if inspect.isfunction(function) else []
+
+
+def _position(module: nn.Module) -> int | None:
     """Where the mask stands among the arguments of a module's forward."""
-    if not inspect.isfunction(inspect.getattr_static(cls, "forward")):
-        return None
-    names = list(inspect.signature(cls.forward).parameters)[1:]
+    names = _arguments(getattr(module.forward, "__func__", None))
     return names.index(_NAME) if _NAME in names else None
 
 
@@ -38,13 +40,13 @@ def noting_masks(model: nn.Module, batch: Any, masks: list[Tensor]) -> Iterator[
             masks.append(mask)
 
     def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        position = _position(type(module))
+        position = _position(module)
         note(args[position] if position is not None and position < len(args) else kwargs.get(_NAME))
 
     for mask in _in_batch(batch):
         note(mask)
     with ExitStack() as stack:
         for module in () if masks else model.modules():
-            if _position(type(module)) is not None:
+            if _position(module) is not None:
                 stack.callback(module.register_forward_pre_hook(hook, with_kwargs=True).remove)
         yield

@@ -17,7 +17,7 @@ from camber.objective.precision import agree, widened
 def _resolve(model: nn.Module, selector: Any) -> list[str] | None:
     """The names for a module, a tensor, a module's name or the second name of a tied weight."""
     if isinstance(selector, str):
-        chosen = [
+        chosen: list[Tensor] = [
             parameter
             for name, parameter in model.named_parameters(remove_duplicate=False)
             if fnmatchcase(name, selector) or name.startswith(f"{selector}.")
@@ -60,7 +60,7 @@ def look_up(model: nn.Module, layout: Layout) -> dict[str, Tensor]:
 
 @contextmanager
 def exposed(model: nn.Module, chosen: dict[str, Tensor]) -> Iterator[None]:
-    """Only the chosen parameters require grad, and their `.grad` and gradient hooks are put aside."""
+    """Only the chosen parameters require grad, with `.grad` and gradient hooks put aside."""
     wanted = set(map(id, chosen.values()))
     saved: list[Any] = [
         (p, p.requires_grad, p.grad, dict(p._backward_hooks or {})) for p in model.parameters()

@@ -60,7 +60,8 @@ class Sweep(Evaluator):
     ) -> None:
         if not isinstance(objective, Objective):
             raise InvalidArgument(
-                f"{label} takes a camber.Objective(model, loss, data), not a {type(objective).__name__}."
+                f"{label} takes a camber.Objective(model, loss, data), "
+                f"not a {type(objective).__name__}."
             )
         super().__init__(objective, twice)
         self.label, self.per_sample, self.whole = label, per_sample, whole
@@ -222,8 +223,9 @@ class Sweep(Evaluator):
         )
         if holds_nan or not math.isfinite(float(loss.total.detach())):
             raise CamberError(
-                f"The {'output' if holds_nan else 'loss'} is not finite on batch {piece.batch_index} "
-                "(counted from 0). Look for NaN or infinity in that batch and in the parameters."
+                f"The {'output' if holds_nan else 'loss'} is not finite on batch "
+                f"{piece.batch_index} (counted from 0). Look for NaN or infinity in that batch and "
+                "in the parameters."
             )
         refuse_hidden_graphs(piece.graph)
         if self.per_sample and loss.owner is not None:
@@ -258,7 +260,7 @@ class Sweep(Evaluator):
             self.tally = tally
 
     def check_derivatives(self, piece: Piece, *, second: bool) -> None:
-        """Refuses custom functions that would spoil a Jacobian product or, with `second`, a Hessian.
+        """Refuses custom functions that spoil a Jacobian product or, with `second`, a Hessian.
 
         It runs once for each structure.
         """

@@ -43,7 +43,8 @@ class _Part:
 
     def take(self, samples: int, index: slice) -> "_Part":
         rows = len(range(samples)[index]) * self.rows // samples
-        return _Part(*(batches.take(x, samples, index) for x in (self.arguments, self.batch)), rows)
+        arguments, batch = (batches.take(x, samples, index) for x in (self.arguments, self.batch))
+        return _Part(arguments, batch, rows)
 
 
 @dataclass

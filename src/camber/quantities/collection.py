@@ -102,6 +102,6 @@ def _finite(result: Any, quantity: Quantity) -> Any:
         if not fine and not bool(tensor.isfinite().all()):
             raise CamberError(
                 f"{type(quantity).__name__} is not finite for {name}, although the loss is. Some "
-                "operation has no finite derivative here (a root or a norm at zero), or it overflowed."
+                "operation has no finite derivative here (a root or a norm at zero), or overflows."
             )
     return result

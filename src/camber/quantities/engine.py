@@ -1,6 +1,7 @@
 """The core: runs reducers on one graph that exists already."""
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 
@@ -42,7 +43,7 @@ def feed(piece: Piece, job: Job, reducers: Sequence[Reducer]) -> None:
 def _feed_columns(
     piece: Piece, job: Job, reader: Reader, source: Source, reducers: list[Reducer], names: set[str]
 ) -> None:
-    wanted = frozenset().union(*(reducer.wanted for reducer in reducers))
+    wanted = Counter(moment for reducer in reducers for moment in reducer.wanted)
     count, started = source.count(piece), 0.0
     # Where no target counts there is no column, but the inputs still enter Kronecker factors.
     columns = source.columns(piece) if count else [(1, torch.zeros_like(piece.loss.output))]

@@ -58,7 +58,7 @@ class DiagonalReducer(Reducer):
                     self._deferred[name] = form, torch.zeros_like(form.left)
                 self._deferred[name][1].addcmul_(form.left, form.left, value=sign)
             elif self.store is None:
-                self.accumulate(name, gradient.moment(SQUARES), sign)
+                self.accumulate_moment(name, gradient, SQUARES, sign)
             else:
                 for samples in gradient.parts():
                     part = gradient.explicit(samples)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from camber.base.quantities import SampleGram
-from camber.graph.forms import EVERY, Form, Inputs, Lookup, Outer, explicit_form
+from camber.graph.forms import EVERY, Explicit, Form, Inputs, Lookup, Outer
 from camber.graph.sample_gradient import SampleGradient
 from camber.objective.evaluation import Piece
 from camber.objective.ranks import Tally
@@ -90,7 +90,7 @@ def _compact(gradient: SampleGradient) -> SampleGradient:
     forms: list[Form] = []
     for form in gradient.forms:
         if _factored_entries(form) > gradient.samples * form.place.entries:
-            form = explicit_form(form.place, form.explicit(EVERY))
+            form = Explicit(form.place, form.explicit(EVERY))
         elif isinstance(form, Outer):
             form = Outer(form.place, form.left, Inputs.held(form.right[EVERY]))
         forms.append(form)

@@ -93,11 +93,11 @@ class HessianDiagonalReducer(DiagonalReducer):
             slopes = pull_back([sweep.checked_penalty()], sweep.leaves, create_graph=True)
             for (name, leaf), slope in zip(sweep.parameters.items(), slopes, strict=True):
                 if slope is not None:
-                    result[name] += _penalty_diagonal(slope, leaf)
+                    result[name] += penalty_diagonal(slope, leaf)
         return result
 
 
-def _penalty_diagonal(slope: Tensor, leaf: Tensor) -> Tensor | float:
+def penalty_diagonal(slope: Tensor, leaf: Tensor) -> Tensor | float:
     """Two products suffice for a penalty that acts entry by entry, as weight decay does."""
     probe = noise_like(leaf, torch.Generator().manual_seed(0))
     sums, probed = (pull_back([slope], [leaf], [v])[0] for v in (torch.ones_like(leaf), probe))
@@ -162,7 +162,7 @@ class _Products:
             return self.reader.forms([step], {step.node: cotangent})[0]  # type: ignore[return-value]
 
     def _by_outputs(self, name: str, step: Direct) -> None:
-        """diag[o, i] = Σₜₛ aₜᵢ H[(t, o), (s, o)] aₛᵢ, with H a sample's Hessian in the map's output."""
+        """diag[o, i] = Σₜₛ aₜᵢ H[(t, o), (s, o)] aₛᵢ, for the Hessian H in the map's output."""
         edge, axes = GradientEdge(step.node, 0), step.use.row_axes
         slope = self._slope(edge, self.cotangent)
         if slope is None:

@@ -55,14 +55,17 @@ class GradientReducer(Reducer):
         if self.source is None:
             root, cotangent = piece.loss.start()
             found = pull_back([root], list(self.job.parameters.values()), [cotangent])
+            seen = {cotangent.untyped_storage().data_ptr()}
             for name, gradient in zip(self.job.parameters, found, strict=True):
-                if gradient is not None:
-                    self.accumulate(name, gradient)
+                if gradient is not None:  # autograd may give one tensor for two parameters
+                    memory = gradient.untyped_storage().data_ptr()
+                    self.accumulate(name, gradient.clone() if memory in seen else gradient)
+                    seen.add(memory)
         return self.job.parameters
 
     def add(self, piece: Piece, gradients: Gradients, sign: int) -> None:
         for name, gradient in gradients.items():
-            self.accumulate(name, gradient.moment(TOTAL))
+            self.accumulate_moment(name, gradient, TOTAL)
 
     def result(self, tally: Tally) -> dict[str, Tensor]:
         result, sweep = self.scaled_sums(tally.scale), self.job.sweep

@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from camber.base.errors import warn
@@ -51,7 +50,7 @@ class Job:
     def forecast(
         self, piece: Piece, started: float, done: int, count: int, alternative: str
     ) -> None:
-        """Warns, once, if the `done` of a piece's `count` passes since `started` foretell a long run."""
+        """Warns once if `done` of a piece's `count` passes since `started` foretell a long run."""
         pieces = max((self.expected_samples or 0) / piece.samples, 1)
         seconds = (time.perf_counter() - started) / done * count * pieces
         if seconds > _VERY_LONG and not self.has_warned:
@@ -75,7 +74,7 @@ class Reducer:
         wanted: The moments that `add` asks for.
         per_sample: Whether it tells samples apart.
         twice: Whether it differentiates the graph two times.
-        first: Whether its `add` comes before the others', which then reuse its look at the gradients.
+        first: Whether its `add` comes before the others', which then reuse its work.
         sums: What is added over the ranks after a pass.
     """
 
@@ -86,7 +85,6 @@ class Reducer:
     def __init__(self, quantity: Any, job: Job) -> None:
         self.quantity, self.job = quantity, job
         self.sums: Sums = {}
-        self._borrowed: set[Any] = set()
 
     def begin(self, piece: Piece, reader: Callable[[], Reader]) -> Collection[str]:
         """Returns the parameters whose gradients `add` needs."""
@@ -106,25 +104,25 @@ class Reducer:
         raise NotImplementedError
 
     def accumulate(self, key: Any, value: Tensor, factor: float = 1) -> None:
-        """Adds to `sums[key]`. `value` is not written to, and copied only if more follows."""
-        if key not in self.sums:
-            self.sums[key] = (
-                value.to(self.job.like) if factor == 1 else value.to(self.job.like) * factor
-            )
-            self._borrowed.add(key)
-        elif key in self._borrowed:
-            self.sums[key] = self.sums[key].add(value, alpha=factor)
-            self._borrowed.remove(key)
-        else:
+        """Adds to `sums[key]`. It takes `value` over, as fresh memory is slow to get."""
+        if key in self.sums:
             self.sums[key].add_(value, alpha=factor)
+        else:
+            value = value.to(self.job.like).contiguous()
+            self.sums[key] = value if factor == 1 else value * factor
+
+    def accumulate_moment(
+        self, name: str, gradient: SampleGradient, moment: str, sign: int = 1
+    ) -> None:
+        self.accumulate(
+            name, gradient.moment(moment) if name in self.sums else gradient.take(moment), sign
+        )
 
     def scaled_sums(self, factor: float) -> dict[str, Tensor]:
-        """The sums by parameter name as fresh, contiguous tensors; zeros for an unused parameter."""
+        """The sums by parameter name, scaled in place; zeros for an unused parameter."""
         return {
-            name: torch.mul(self.sums[name], factor, out=self.job.like.new_empty(parameter.shape))
-            if name in self.sums
-            else self.job.zeros(name)
-            for name, parameter in self.job.parameters.items()
+            name: self.sums[name].mul_(factor) if name in self.sums else self.job.zeros(name)
+            for name in self.job.parameters
         }
 
 

@@ -113,7 +113,7 @@ class SecondMomentReducer(Reducer):
 
     def add(self, piece: Piece, gradients: Gradients, sign: int) -> None:
         for name, gradient in gradients.items():
-            self.accumulate(name, gradient.moment(SQUARES))
+            self.accumulate_moment(name, gradient, SQUARES)
 
     def result(self, tally: Tally) -> dict[str, Tensor]:
         return self.scaled_sums(tally.sample_scale**2 / tally.samples)
@@ -124,6 +124,7 @@ class VarianceReducer(Reducer):
     """Merges centred sums (Chan, Golub and LeVeque 1983), so nothing cancels or turns negative."""
 
     source, wanted = LossGradient(), frozenset({SQUARES, TOTAL})
+    first = True  # it borrows the first piece's totals, and must read them before others add on
 
     def __init__(self, quantity: quantities.Variance, job: Job) -> None:
         super().__init__(quantity, job)
@@ -145,7 +146,7 @@ class VarianceReducer(Reducer):
                 )
                 self.totals[name] = torch.add(self.totals[name], total, out=gap)
             else:
-                self.totals[name], self.scatters[name] = total, scatter
+                self.totals[name], self.scatters[name] = total, scatter.contiguous()
         self.count += new
 
     def result(self, tally: Tally) -> dict[str, Tensor]:

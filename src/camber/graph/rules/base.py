@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from torch import Tensor
 
@@ -49,10 +49,13 @@ Rule = Callable[[Node, Tensor], Use | None]
 RULES: dict[tuple[str, int], Rule] = {}
 
 
-def rule(*keys: tuple[str, int]) -> Callable[[Rule], Rule]:
+R = TypeVar("R", bound=Rule)
+
+
+def rule(*keys: tuple[str, int]) -> Callable[[R], R]:
     """Registers a rule for pairs of a node's kind and an operand's position."""
 
-    def register(function: Rule) -> Rule:
+    def register(function: R) -> R:
         RULES.update(dict.fromkeys(keys, function))
         return function
 

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from functools import partial
 
 from torch import Tensor
+from torch.nn import functional as F
 
-from camber.graph.forms import Form, Shift, explicit_form
+from camber.graph.forms import Explicit, Form, Shift
 from camber.graph.ownership import rows_first
 from camber.graph.place import Place
 from camber.graph.rules.base import RULES, Grouping, Use
@@ -40,10 +41,14 @@ class Broadcast(Use):
         factor = 1 if self.factor is None else self.factor(self.node)
         if isinstance(factor, Tensor):
             by_row = rows_first(factor.to(cotangent.device).expand(self.shape), self.row_axes)
-            return explicit_form(self.place, (cotangent * group(by_row, len(self.row_axes))).sum(1))
+            grouped = group(by_row, len(self.row_axes))
+            fresh = self.label.endswith("norm")  # a normalised input is computed here, not saved
+            return Explicit(
+                self.place, (grouped.mul_(cotangent) if fresh else grouped * cotangent).sum(1)
+            )
         if factor == 1 and self.label == "shift" and cotangent.ndim <= 3:
             return Shift(self.place, cotangent.reshape(*cotangent.shape[:2], -1), self.anchor)
-        return explicit_form(self.place, cotangent.sum(1) * factor)
+        return Explicit(self.place, cotangent.sum(1) if factor == 1 else cotangent.sum(1) * factor)
 
 
 def _shift(node: Node, operand: Tensor, factor: Factor | None = None) -> Use | None:
@@ -80,12 +85,12 @@ def _group_normalised(node: Node) -> Tensor:
 
 def _batch_normalised(node: Node) -> Tensor:
     images = widened(node._saved_input)
-    if node._saved_training:
-        mean, scale = node._saved_result1, node._saved_result2
-    else:
+    if not node._saved_training:
         eps = node._saved_eps if hasattr(node, "_saved_eps") else node._saved_epsilon
-        mean, scale = node._saved_running_mean, (widened(node._saved_running_var) + eps).rsqrt()
-    return (images - _on_channels(mean, images.ndim)).mul_(_on_channels(scale, images.ndim))
+        mean, variance = node._saved_running_mean.to(images), node._saved_running_var.to(images)
+        return F.batch_norm(images, mean, variance, eps=eps)
+    mean, scale = (_on_channels(x, images.ndim) for x in (node._saved_result1, node._saved_result2))
+    return (images - mean).mul_(scale)
 
 
 def _quotient(factor: Factor, node: Node, operand: Tensor) -> Use | None:

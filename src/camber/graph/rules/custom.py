@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from camber.base.errors import CamberError, InvalidArgument
-from camber.graph.forms import Form, explicit_form
+from camber.graph.forms import Explicit, Form
 from camber.graph.place import Place
 from camber.graph.rules.base import RULES, Grouping, Use
 from camber.objective.nodes import Node, is_custom, kind
@@ -31,7 +31,7 @@ class CustomUse(Use):
         if not self._checked:
             self._compare(rows, cotangent)
             self._checked = True
-        return explicit_form(self.place, group(rows).sum(1))
+        return Explicit(self.place, group(rows).sum(1))
 
     def _compare(self, rows: Tensor, cotangent: Tensor) -> None:
         """With random weights on the rows, so that each must be right and not just their sum."""

@@ -82,7 +82,7 @@ class BatchLoss(ABC):
         if self.bypass:
             raise CamberError(
                 "Parameters enter the loss other than through the output (by the target, or by a "
-                "term of their own), so it cannot be split by sample at the output. Move such a term "
+                "term of their own), so it cannot be split by sample there. Move such a term "
                 "to `penalty`, detach the target, or pass loss=None and return one loss per sample."
             )
 
@@ -144,13 +144,21 @@ class BlockLoss(BatchLoss):
         running[order] = curved[order].flatten().cumsum(0).view(curved.shape)
         return torch.where(curved, running - 1 - (counts.cumsum(0) - counts)[owner, None], -1)
 
+    def turn_count(self) -> int:
+        """The most curved blocks that a sample has."""
+        return int(self._turns.max()) + 1
+
     def root_count(self) -> int:
-        return self.rank() * (int(self._turns.max()) + 1)
+        return self.rank() * self.turn_count()
 
     def roots(self) -> Iterator[Column]:
+        return self.columns(self.factors())
+
+    def columns(self, factors: Iterator[tuple[Tensor, Tensor]]) -> Iterator[Column]:
+        """The columns of these `factors`, or of another factorisation of the same blocks."""
         # Blocks of one sample need separate columns; those of different samples share one.
-        turns = range(int(self._turns.max()) + 1)
-        for scale, vectors in self.factors():
+        turns = range(self.turn_count())
+        for scale, vectors in factors:
             for turn in turns:
                 for sign, root in signed_roots(scale * (self._turns == turn)):
                     yield sign, self.as_output(root[..., None] * vectors)

@@ -27,7 +27,7 @@ class CausalLMLoss(nn.Module):
         """Takes (N, T, C) logits and the (N, T) labels, not shifted."""
         if not isinstance(labels, Tensor) or logits.shape[:-1] != labels.shape or labels.ndim != 2:
             raise InvalidArgument(
-                "CausalLMLoss needs logits of shape (N, T, C) and labels of shape (N, T). Give each "
+                "CausalLMLoss needs logits of shape (N, T, C) and (N, T) labels. Give each "
                 "batch `labels`: its input_ids, with -100 at the padding."
             )
         following = F.pad(

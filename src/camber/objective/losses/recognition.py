@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from camber.objective.losses import elementwise, softmax
@@ -23,6 +23,12 @@ KNOWN: dict[Callable[..., Tensor], type[KnownLoss]] = {
     F.binary_cross_entropy_with_logits: elementwise.BinaryCrossEntropyWithLogits,
 }
 _OPTIONS = {function: set(inspect.signature(cls).parameters) for function, cls in KNOWN.items()}
+
+
+def is_bare(loss: Any) -> bool:
+    """Whether calling the loss runs none of the user's code, and so needs no isolation."""
+    known = (nn.CrossEntropyLoss, nn.NLLLoss, nn.MSELoss, nn.BCELoss, nn.BCEWithLogitsLoss)
+    return type(loss) in known and not (loss._forward_hooks or loss._forward_pre_hooks)
 
 
 class Recorder:
@@ -72,7 +78,7 @@ class _Reached(Exception):
 def trace_rows(
     loss: Any, output: Tensor, target: Any, input: Tensor, samples: int
 ) -> tuple[bool, Tensor | None]:
-    """Whether `loss` only rearranged `output` into `input`; and if so, who owns each of its rows."""
+    """Whether `loss` only rearranged `output` into `input`; and if so, who owns its rows."""
     owner = folded_owner(output, samples)
     if input is output:
         return True, owner

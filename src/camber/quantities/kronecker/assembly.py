@@ -80,14 +80,13 @@ def assemble(sums: Sums, job: Job, quantity: KroneckerQuantity, scale: float) ->
 def _input_factor(sums: Sums, site: Site, with_bias: bool, widest: int) -> Tensor:
     rows = max(float(sums["rows", site]), 1)
     factor = symmetric(sums["A", site], 1 / rows)
-    order = site.input_order().to(factor.device) if len(site.place.size) > 3 else slice(None)
-    factor = factor[:, order] if factor.ndim == 2 else factor[:, order][:, :, order]
+    factor = site.in_parameter_order(factor, factor.ndim - 1)
     if not with_bias:
         return factor
     ones = torch.ones_like(factor.flatten(1)[:, :1])
     if site.inputs >= widest:
         return torch.cat([_diagonal(factor), ones], 1)
-    mean = sums["input sum", site][:, order] / rows
+    mean = site.in_parameter_order(sums["input sum", site]) / rows
     return torch.cat(
         [torch.cat([factor, mean[..., None]], 2), torch.cat([mean, ones], 1)[:, None]], 1
     )
@@ -97,7 +96,7 @@ def _diagonal(factor: Tensor) -> Tensor:
     return factor if factor.ndim == 2 else factor.diagonal(dim1=1, dim2=2)
 
 
-def _nearest_product(pairs: list[tuple[Tensor, ...]]) -> tuple[Tensor, Tensor]:
+def _nearest_product(pairs: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     """The one Kronecker product that has both partial traces of a sum of them."""
     traces = [[float(_diagonal(factor).sum()) for factor in pair] for pair in pairs]
     sides = []

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from camber.base.quantities import EKFAC
-from camber.graph.forms import EVERY, Inputs, Lookup, Outer, chunks
+from camber.graph.forms import Inputs, Lookup, Outer, chunks
 from camber.graph.place import Place, stand_in
 from camber.graph.sample_gradient import SQUARES, SampleGradient
 from camber.linalg.kronecker import KroneckerOperator
@@ -73,10 +73,9 @@ def _rotated_factors(block: KroneckerBlock, site: Site, uses: list[Any], like: T
         left = _rotate(left[:, :, None], output_basis)[:, :, 0]
         return Lookup(uses[0].place, left, indices, indices >= 0, None).squares().T[None]
     use = uses[0] if len(uses) == 1 else Outer.joined(uses)
-    order = site.input_order().to(like.device) if len(site.place.size) > 3 else EVERY
 
     def inputs(samples: slice) -> Tensor:
-        rows = use.right[samples][..., order]
+        rows = site.in_parameter_order(use.right[samples])
         if block.bias is not None:
             rows = torch.cat([rows, torch.ones_like(rows[..., :1])], -1)
         return _rotate(rows, input_basis)

@@ -1,7 +1,7 @@
 """Accumulates Kronecker factors: A from the inputs of each site, B from its cotangents."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from camber.base.quantities import KFAC, KFLR
 from camber.graph.forms import Form, Lookup, Outer, Shift
+from camber.graph.patches import Patches
 from camber.graph.place import Place
 from camber.graph.reader import Reader
 from camber.graph.sample_gradient import SQUARES, SampleGradient
@@ -17,7 +18,7 @@ from camber.objective.evaluation import Piece
 from camber.objective.ranks import Tally
 from camber.quantities.gauss_newton import require_convex
 from camber.quantities.kronecker.assembly import assemble, conflicts
-from camber.quantities.kronecker.moments import add_outer_products
+from camber.quantities.kronecker.moments import add_outer_products, add_overlapping_patches
 from camber.quantities.kronecker.sites import Site, compatible, site_of
 from camber.quantities.reducer import Gradients, Job, Reducer, reduces
 from camber.quantities.sources import LossGradient, loss_hessian
@@ -155,28 +156,31 @@ class FactorReducer(Reducer):
         counts = like.new_zeros(piece.samples)
         for use, mask in zip(uses, counted, strict=True):
             counts += use.left.shape[1] if mask is None else mask.sum(1)
-        rows = {"expand": counts.sum(), "reduce": (counts > 0).sum(), "backpack": piece.samples}
+        rows: dict[str, Any] = {
+            "expand": counts.sum(),
+            "reduce": (counts > 0).sum(),
+            "backpack": piece.samples,
+        }
         self._sum("rows", site, ()).add_(rows[self.sharing])
         shares = 1 / counts.clamp(min=1) if self.sharing == "reduce" else None
         if site.role == "table":
             total[0] += _lookup_counts(site, uses, counted, shares, like)
             return
-        pooled = None
-        for use, mask in zip(uses, counted, strict=True):
-            for samples in use.right.parts(like):
-                inputs = use.right[samples]
-                inputs = inputs if mask is None else inputs * mask[samples, :, None, None]
-                if shares is None:
-                    self._add_rows(site, total, inputs)
-                else:
-                    pooled = (
-                        like.new_zeros(piece.samples, *inputs.shape[2:])
-                        if pooled is None
-                        else pooled
-                    )
-                    pooled[samples] += inputs.sum(1) * shares[samples, None, None]
-        if pooled is not None:
-            self._add_rows(site, total, pooled[:, None])
+        if shares is not None:
+            pooled = like.new_zeros(piece.samples, 1, *uses[0].right.shape[2:])
+            for samples, inputs in _masked_inputs(uses, counted, like):
+                pooled[samples, 0] += inputs.sum(1) * shares[samples, None, None]
+            self._add_rows(site, total, pooled)
+        elif (
+            total.ndim == 3
+            and self.quantity.bias == "separate"
+            and all(map(_overlaps, uses, counted))
+        ):
+            for use in uses:
+                add_overlapping_patches(total, use.right)
+        else:
+            for _, inputs in _masked_inputs(uses, counted, like):
+                self._add_rows(site, total, inputs)
 
     def _add_rows(self, site: Site, total: Tensor, inputs: Tensor) -> None:
         add_outer_products(total, inputs)
@@ -195,6 +199,20 @@ class FactorReducer(Reducer):
 
     def result(self, tally: Tally) -> KroneckerOperator:
         return assemble(self.sums, self.job, self.quantity, self.scale(tally))
+
+
+def _overlaps(use: Outer, mask: Tensor | None) -> bool:
+    return mask is None and isinstance(use.right, Patches) and use.right.overlap
+
+
+def _masked_inputs(
+    uses: list[Outer], counted: list[Tensor | None], like: Tensor
+) -> Iterator[tuple[slice, Tensor]]:
+    """The (n, T, G, I) inputs for some samples at a time, with zeros for padding."""
+    for use, mask in zip(uses, counted, strict=True):
+        for samples in use.right.parts(like):
+            inputs = use.right[samples]
+            yield samples, inputs if mask is None else inputs * mask[samples, :, None, None]
 
 
 def _lookup_counts(

@@ -5,7 +5,6 @@ from collections.abc import Collection
 from itertools import combinations
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from camber.graph.forms import Form, Lookup, Outer, Shift
@@ -48,10 +47,12 @@ class Site(NamedTuple):
             return None
         return Arrangement(tuple(self.place.size[axis] for axis in stored), order)
 
-    def input_order(self) -> Tensor:
-        """(I,) for each input in the parameter's order, its position among the rule's inputs."""
-        numbers = torch.arange(self.inputs).view(1, 1, *self.place.size[2:])
-        return numbers.permute(self._axes).flatten()
+    def in_parameter_order(self, tensor: Tensor, axes: int = 1) -> Tensor:
+        """Reorders the last `axes` axes, each over I, from the rule's order to the parameter's."""
+        sizes, lead = self.place.size[2:], tensor.ndim - axes
+        inner = [lead + i * len(sizes) + axis - 2 for i in range(axes) for axis in self._axes[2:]]
+        spread = tensor.reshape(tensor.shape[:lead] + sizes * axes)
+        return spread.permute(*range(lead), *inner).reshape(tensor.shape)
 
     def is_transpose_of(self, other: "Site") -> bool:
         return self._matrix is not None and self._matrix[::-1] == other._matrix
