@@ -72,17 +72,18 @@ def test_momentum_acts_on_the_preconditioned_gradient():
     problem.follow(DiagNewton(problem.model.parameters(), 0.2, 1, **options), formula)
 
 
+AVERAGE = {"momentum": 0.9, "momentum_type": "average"}
 ADAM = {"betas": (0.9, 0.99)}
 PEERS = [
     ({"preconditioner": "adagrad", "momentum": 0}, torch.optim.Adagrad, {}),
     ({"preconditioner": "rmsprop", "momentum": 0}, torch.optim.RMSprop, {}),
     (
-        {"preconditioner": "rmsprop", "momentum_type": "heavy_ball"},
+        {"preconditioner": "rmsprop", "momentum": 0.9},
         torch.optim.RMSprop,
         {"momentum": 0.9},
     ),
-    ({"preconditioner": "adam"}, torch.optim.Adam, ADAM),
-    ({"preconditioner": "amsgrad"}, torch.optim.Adam, {**ADAM, "amsgrad": True}),
+    ({"preconditioner": "adam", **AVERAGE}, torch.optim.Adam, ADAM),
+    ({"preconditioner": "amsgrad", **AVERAGE}, torch.optim.Adam, {**ADAM, "amsgrad": True}),
 ]
 
 

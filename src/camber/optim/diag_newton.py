@@ -40,7 +40,7 @@ class DiagNewton(Optimizer):
         accumulate: Literal["none", "max", "sum", "ams", "ams_no_max", "mean"] = "none",
         beta: float = 0.99,
         window: int = 10,
-        momentum: float = 0.0,
+        momentum: float = 0.9,
         weight_decay: float = 0.0,
     ) -> None:
         defaults = {

@@ -49,7 +49,7 @@ class KFAC(Optimizer):
     def __init__(
         self,
         params: ParamsT,
-        lr: float = 0.01,
+        lr: float = 0.003,
         damping: float = 0.01,
         *,
         momentum: float = 0.9,

@@ -33,9 +33,9 @@ class LineSearch(Optimizer):
         accumulate: As in `DiagNewton`, for a preconditioner from curvature.
         beta: The decay of moving averages in P.
         window: As in `DiagNewton`.
-        momentum: It enters the step, and never a trial.
-        momentum_type: `"average"` replaces g by its moving average, as Adam does. `"heavy_ball"`
-            and `"nesterov"` act on the steps ηPg.
+        momentum: It enters the step, and never a trial. Default: 0.9 with `Armijo`, else 0.
+        momentum_type: `"heavy_ball"` and `"nesterov"` act on the steps ηPg. `"average"` replaces
+            g by its moving average, as Adam does.
         max_grad_norm: Scale the gradient down to this norm before any other use.
         weight_decay: λ adds λ/2 · ‖θ‖² to the loss that the rule sees, and its derivatives to the
             gradient and the curvature.
@@ -54,15 +54,18 @@ class LineSearch(Optimizer):
         accumulate: Literal["none", "max", "sum", "ams", "ams_no_max", "mean"] = "none",
         beta: float = 0.99,
         window: int = 10,
-        momentum: float = 0.9,
-        momentum_type: Literal["average", "heavy_ball", "nesterov"] = "average",
+        momentum: float | None = None,
+        momentum_type: Literal["heavy_ball", "nesterov", "average"] = "heavy_ball",
         max_grad_norm: float | None = None,
         weight_decay: float = 0.0,
     ) -> None:
         if damping is None:
             damping = 1e-8 if preconditioner in GRADIENT_SCALINGS else 1e-3
+        plain_rule = step_rules.to_plain(rule)
+        if momentum is None:
+            momentum = 0.9 if plain_rule["name"] == "armijo" else 0.0
         defaults = {
-            "lr": lr, "preconditioner": preconditioner, "rule": step_rules.to_plain(rule),
+            "lr": lr, "preconditioner": preconditioner, "rule": plain_rule,
             "damping": damping, "accumulate": accumulate, "beta": beta, "window": window,
             "momentum": momentum, "momentum_type": momentum_type, "max_grad_norm": max_grad_norm,
             "weight_decay": weight_decay,

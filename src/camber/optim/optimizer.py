@@ -46,9 +46,8 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds parameters, which may have their own `lr`, `damping`, `momentum`, `weight_decay`."""
         first = self.param_groups[0] if self.param_groups else self.defaults
-        common = {name: first[name] for name in first.keys() & self.defaults.keys()}
-        for name in common.keys() - self._group_options - {"differentiable", "initial_lr"}:
-            if param_group.setdefault(name, common[name]) != common[name]:
+        for name in (first.keys() & self.defaults.keys()) - self._group_options:
+            if param_group.setdefault(name, first[name]) != first[name]:
                 raise InvalidArgument(
                     f"{name} holds for all groups, so pass it to {type(self).__name__} itself. "
                     f"A group may have its own {', '.join(sorted(self._group_options))}."

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from camber.base.errors import CamberError, InvalidArgument
 from camber.base.quantities import Gradient, Loss, Quantity
@@ -52,7 +52,7 @@ class Step:
                 f"step takes a camber.Objective(model, loss, batch), not a "
                 f"{type(objective).__name__}. It needs no closure and no backward()."
             )
-        self._states: dict[Any, State] = optimizer.state
+        self._states = cast("dict[Tensor | str, State]", optimizer.state)
         self.options = optimizer.param_groups[0]
         self.shared = dict(self._states.get(SHARED, {}))
         self.index: int = self.shared.get("step", 0)
@@ -120,7 +120,7 @@ def require_finite(name: str, values: Iterable[Any]) -> None:
 
 def _trained(
     optimizer: torch.optim.Optimizer, objective: Objective
-) -> list[tuple[str, Tensor, dict[str, Any]]]:
+) -> list[tuple[str, nn.Parameter, dict[str, Any]]]:
     """The parameters that the optimizer and the objective both have, less the frozen ones."""
     groups = {p: g for g in optimizer.param_groups for p in g["params"] if p.requires_grad}
     named = [(name, p, groups[p]) for name, p in objective.model.named_parameters() if p in groups]
