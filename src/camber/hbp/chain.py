@@ -92,11 +92,11 @@ class Stage:
         return Derivative(self.output, source, label, affine=affine)
 
 
-def _port(value: object) -> Port | None:
+def port_of(value: object) -> Port | None:
     return Port.of(value) if isinstance(value, Tensor) and value.requires_grad else None
 
 
-def _is_layer(module: nn.Module) -> bool:
+def is_layer(module: nn.Module) -> bool:
     forward = getattr(module.forward, "__func__", None)
     is_stock = any(isinstance(module, kind) and forward is kind.forward for kind in _LAYERS)
     return is_stock and "weight" in module._parameters
@@ -112,16 +112,16 @@ def recording(model: nn.Module) -> Iterator[list[Call]]:
     def enter(module: nn.Module, args: tuple, kwargs: dict) -> None:
         given = [*args, *kwargs.values()]
         first = given[0] if given else None
-        keep = len(given) == 1 and isinstance(first, Tensor) and _is_layer(module)
+        keep = len(given) == 1 and isinstance(first, Tensor) and is_layer(module)
         value = given[0].detach() if keep else None
-        running.append(Call(names[module], module, _port(first), value))
+        running.append(Call(names[module], module, port_of(first), value))
 
     def leave(module: nn.Module, args: tuple, output: Any) -> Any:
         while (call := running.pop()).module is not module:
             pass  # a call whose exception the model caught
         if call.input is not None and output._base is not None:
             output = output.clone()  # an in-place activation would drop a view from the graph
-        call.output = _port(output)
+        call.output = port_of(output)
         finished.append(call)
         return output
 

@@ -65,8 +65,17 @@ class KfraRules(Averaged):
     quantity: KFRA = field(default_factory=KFRA)
     backpack_convention: bool = False
 
-    def factors(self, stages: Sequence[Stage], loss_hessian: Tensor) -> dict[str, Factors]:
-        """One batch's factors, from the (C, C) sum of its samples' loss Hessians."""
+    def factors(
+        self,
+        stages: Sequence[Stage],
+        loss_hessian: Tensor,
+        gradient: Tensor | None = None,
+        residual: str = "zero",
+    ) -> dict[str, Factors]:
+        """One batch's factors, from the (C, C) sum of its samples' loss Hessians.
+
+        A `residual` other than KFRA's own needs the flat `gradient` of the loss.
+        """
         for stage in stages:
             own = stage.call.module.parameters(recurse=False) if stage.call else ()
             if not set(map(id, stage.params.values())) <= set(map(id, own)):
@@ -75,14 +84,14 @@ class KfraRules(Averaged):
                     "reuses a weight or takes one from elsewhere. Use KFLR, which takes any "
                     "model."
                 )
-        return backpropagate(stages, Message(loss_hessian, None), self, "zero").blocks
+        return backpropagate(stages, Message(loss_hessian, gradient), self, residual).blocks
 
     def parameters(self, stage: Stage, message: Message, residual: str) -> dict[str, Any]:
         layer = stage.layer
         if not stage.params:
             return {}
         if layer is None or stage.output.shape[0] % self.samples:
-            return {name: self._unfactored(stage, name, message) for name in stage.params}
+            return {name: self._unfactored(stage, name, message, residual) for name in stage.params}
         runs = {p is layer.weight: Run(name, 0, p.numel()) for name, p in stage.params.items()}
         pooled = self.backpack_convention or self.quantity.sharing == "reduce"
         groups = getattr(layer, "groups", 1)
@@ -121,9 +130,9 @@ class KfraRules(Averaged):
             total = total + (rows.square().sum(1) if is_wide else rows.mT @ rows)
         return total / count, count
 
-    def _unfactored(self, stage: Stage, name: str, message: Message) -> Factors:
+    def _unfactored(self, stage: Stage, name: str, message: Message, residual: str) -> Factors:
         """The dense block of a parameter that is no linear map's, or its diagonal."""
-        product, leaf = self.matrix_free(stage, name, message, "zero"), stage.leaves[name]
+        product, leaf = self.matrix_free(stage, name, message, residual), stage.leaves[name]
         is_dense = leaf.size <= self.quantity.max_factor
         places = torch.arange(leaf.size, device=leaf.device)
         columns = (product((places == i).to(leaf.wide)) for i in range(leaf.size))

@@ -67,7 +67,7 @@ class ChainSweep(Sweep):
         if not loss.output.requires_grad:
             return [], Message(None, None)
         self.check_derivatives(piece, second=residual != "zero")
-        end, hessian, gradient = _loss_derivatives(loss, residual)
+        end, hessian, gradient = loss_derivatives(loss, residual)
         stages = find_stages(piece.calls, None, end, self.parameters)
         matrix = rules.summed(hessian, end, "the loss") if isinstance(rules, Averaged) else hessian
         return stages, Message(matrix, None if residual == "zero" else gradient)
@@ -109,7 +109,7 @@ def _tracked(module: nn.Module, args: tuple) -> tuple:
     return (*map(track, args[:1]), *args[1:])
 
 
-def _loss_derivatives(loss: BatchLoss, residual: str) -> tuple[Port, Product, Tensor]:
+def loss_derivatives(loss: BatchLoss, residual: str) -> tuple[Port, Product, Tensor]:
     """Where the loss begins, its link included, and its Hessian and gradient there."""
     end = output = Port.of(loss.output)
     gradient = loss.gradient().flatten()
