@@ -1,0 +1,234 @@
+"""One call of `backward()`: its parameters, its recorded calls, and its pieces for the engine."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from camber.base.errors import CamberError, warn
+from camber.base.memory import free_bytes
+from camber.compat.backpack.cuts import Cut, Edge, edge_of, find_cut
+from camber.compat.backpack.losses import IncomingGradient, WeightedSum, term_of
+from camber.compat.backpack.recording import COMPUTED, EXTENDED, RECORD, Record, Visit, state_of
+from camber.compat.backpack.samples import count_samples, sample_axis, trace_owners
+from camber.objective.custom_functions import refuse_hidden_graphs
+from camber.objective.evaluation import Piece
+from camber.objective.existing_graph import second_order_safe
+from camber.objective.experiments import remember
+from camber.objective.losses.base import BatchLoss, folded_owner
+from camber.objective.nodes import kind, output_shape, walk
+from camber.objective.parameters import exposed
+from camber.objective.precision import summing_dtype
+from camber.objective.ranks import Tally
+from camber.quantities.engine import feed
+from camber.quantities.reducer import Job, Reducer
+from camber.quantities.sources import Draws, LossGradient
+
+_NOT_RECORDED = (
+    "The extensions need a record of the forward pass, and there is none. Either it ran under "
+    "disable(), or an earlier backward pass freed it: give that one retain_graph=True."
+)
+_NO_OUTPUT = (
+    "The loss cannot be split by sample, as parameters reach it other than through the outputs of "
+    "extended modules with {samples} samples along axis 0. Use every parameter inside the forward "
+    "of an extended module, outside disable(), and give all calls the same number of samples."
+)
+_NO_LOSS = (
+    "Second-order extensions need the curvature of the loss, and the model reaches it other than "
+    "through an extended loss module. Use loss_function = extend(nn.CrossEntropyLoss()), or any "
+    "extended module that returns a scalar, for each term that depends on the data."
+)
+
+
+class BackwardPass:
+    """The graph behind a scalar, as far as extended modules made it.
+
+    Attributes:
+        parameters: Those of extended modules that the root depends on, by name.
+        visits: The recorded calls that it depends on, inner ones first.
+        models: The outermost of those calls that have parameters, the earliest first.
+    """
+
+    def __init__(self, root: Tensor) -> None:
+        self.root, self.graph = root, walk(root)
+        refuse_hidden_graphs(self.graph)
+        carried = [node.metadata.get(RECORD) for node in self.graph if kind(node) == "Clone"]
+        held = [state_of(module).record for module in EXTENDED]
+        records = [r for r in carried if r] + [r for r in held if self._reached(r)]
+        self._records = sorted({id(r): r for r in records}.values(), key=lambda r: r[-1].time)
+        self.visits = [visit for record in self._records for visit in self._reached(record)]
+        outermost = [record[-1] for record in self._records]
+        self.models = [v for v in outermost if next(v.module.parameters(), None) is not None]
+        self._name_parameters()
+        if not self.models and any(COMPUTED in node.metadata for node in self.graph):
+            raise CamberError(_NOT_RECORDED)
+        self._reducers: list[Reducer] = []
+
+    def _reached(self, record: Record) -> list[Visit]:
+        return [
+            visit
+            for visit in record
+            if (visit.output is not None and visit.output.edge.node in self.graph)
+            or any(result.grad_fn in self.graph for result in visit.results)
+        ]
+
+    def _name_parameters(self) -> None:
+        nodes = {id(n.variable): n for n in self.graph if kind(n) == "AccumulateGrad"}
+        self.parameters: dict[str, Tensor] = {}
+        self.owners: dict[str, nn.Module] = {}
+        self.leaves, modules = [], list(dict.fromkeys(visit.module for visit in self.models))
+        named = [
+            (module, f"{index}.{name}" if len(modules) > 1 else name, parameter)
+            for index, module in enumerate(modules)
+            for name, parameter in module.named_parameters()
+        ]
+        # A parent whose children were called on their own may have parameters too.
+        named += [
+            (module, f"{name} of {type(module).__name__} {index}", parameter)
+            for index, module in enumerate(EXTENDED)
+            for name, parameter in module._parameters.items()
+            if parameter is not None and id(parameter) in nodes
+        ]
+        for module, name, parameter in named:
+            if id(parameter) in nodes:
+                self.leaves.append(nodes.pop(id(parameter)))
+                self.parameters[name], self.owners[name] = parameter, module
+
+    def erase(self, savefield: str) -> None:
+        """Removes earlier results, also from the parameters that this pass does not reach."""
+        for module in {visit.module for visit in self.models} | set(self.owners.values()):
+            state_of(module).products.pop(savefield, None)
+            for parameter in module.parameters():
+                vars(parameter).pop(savefield, None)
+
+    def release(self) -> None:
+        for record in self._records:
+            record.clear()
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        """The setting in which extensions differentiate the graph."""
+        alive = (seen() for visit in self.visits for seen in visit.seen)
+        with ExitStack() as stack:
+            stack.enter_context(torch.autocast(self.job.like.device.type, enabled=False))
+            stack.enter_context(
+                exposed(nn.ParameterList(self.parameters.values()), self.parameters)
+            )
+            for tensor in {t for t in alive if t is not None and t.retains_grad}:
+                stack.callback(setattr, tensor, "grad", tensor.grad)
+                tensor.grad = None
+            yield
+
+    @cached_property
+    def samples(self) -> int:
+        return count_samples(self.models[-1])
+
+    @cached_property
+    def job(self) -> Job:
+        leaves = list(self.parameters.values())
+        like = leaves[0].new_empty(0, dtype=summing_dtype(leaf.dtype for leaf in leaves)).detach()
+        return Job(self.parameters, like, free_bytes(like.device), self.samples)
+
+    @property
+    def tally(self) -> Tally:
+        """The cotangents carry every factor, so the engine sees a plain sum."""
+        return Tally(self.samples, 1, 1, "sum")
+
+    @cached_property
+    def mixes_samples(self) -> bool:
+        """Whether there is a BatchNorm in training mode. InstanceNorm runs one on a single row."""
+        return self.samples > 1 and any(
+            "BatchNorm" in kind(node)
+            and getattr(node, "_saved_training", False)
+            and output_shape(node)[0] > 1
+            for node in self.graph
+        )
+
+    @cached_property
+    def _outputs(self) -> dict[Edge, tuple[Tensor, int]]:
+        """The results of modules that have the samples along some axis, with that axis."""
+        return {
+            edge_of(result): (result, axis)
+            for visit in self.visits
+            for index, result in enumerate(visit.results)
+            if not visit.arguments and (axis := sample_axis(visit, index, self.samples)) is not None
+        }
+
+    def _model_cut(self, root: Tensor) -> Cut:
+        graph = self.graph if root is self.root else walk(root)
+        fault = _NO_OUTPUT.format(samples=self.samples)
+        return find_cut(root, graph, self._outputs, self.leaves, fault)
+
+    def _incoming_gradient(self) -> IncomingGradient:
+        cut, outputs, cotangents = self._model_cut(self.root), [], []
+        for edge, cotangent in zip(cut.edges, cut.cotangents(cut.edges), strict=True):
+            output, axis = self._outputs[edge]
+            cotangent = torch.zeros_like(output) if cotangent is None else cotangent
+            outputs.append(output.transpose(0, axis) if axis else output)
+            cotangents.append(cotangent.transpose(0, axis))
+        owners: list = [folded_owner(output, self.samples) for output in outputs]
+        return IncomingGradient(outputs, cotangents, owners, self.samples)
+
+    @cached_property
+    def _loss_calls(self) -> dict[Edge, Visit]:
+        return {edge_of(visit.results[0]): visit for visit in self.visits if visit.arguments}
+
+    @cached_property
+    def loss_cut(self) -> Cut:
+        return find_cut(self.root, self.graph, self._loss_calls, self.leaves, _NO_LOSS)
+
+    @cached_property
+    def loss(self) -> WeightedSum:
+        """The root, less its penalty, as second-order extensions see it."""
+        cut, terms = self.loss_cut, []
+        factors = cut.cotangents(cut.edges, create_graph=True)
+        for edge, factor in zip(cut.edges, factors, strict=True):
+            assert factor is not None
+            if any(node in self.leaves for node in walk(factor)):
+                raise CamberError(
+                    "What follows the extended loss is not linear in it, so its curvature couples "
+                    "all samples. Call backward() on the loss, a multiple, or a sum of losses."
+                )
+            leaves = list(self.parameters.values())
+            term = term_of(self._loss_calls[edge], factor.detach(), self.samples, leaves)
+            term.loss.owner = self._row_owners(term.loss.output)
+            terms.append(term)
+        return WeightedSum(terms)
+
+    def _row_owners(self, output: Tensor) -> Tensor | None:
+        if self.samples == 1 or len(output) == self.samples:
+            return folded_owner(output, self.samples)
+        sources = [self._outputs[edge] for edge in self._model_cut(output.sum()).edges]
+        return trace_owners(output, sources, self.samples)
+
+    def request(self, reducer: Reducer) -> None:
+        """Has the next `feed` run this reducer. Those with one source share its passes."""
+        self._reducers.append(reducer)
+
+    def feed(self) -> None:
+        first = [r for r in self._reducers if r.source == LossGradient()]
+        second = [r for r in self._reducers if r.source != LossGradient()]
+        if first:
+            piece = self._piece(self._incoming_gradient(), 0)
+            if self.mixes_samples:
+                piece.coupling = "BatchNorm in training mode"
+                warn(
+                    "BatchNorm in training mode makes the samples affect each other. The gradient "
+                    "is split by row: the parts sum to .grad, but are not the gradients of the "
+                    "samples' losses. model.eval() gives those."
+                )
+            feed(piece, self.job, first)
+        if second:
+            is_random = any(isinstance(reducer.source, Draws) for reducer in second)
+            piece = self._piece(self.loss, int(torch.randint(2**31, ())) if is_random else 0)
+            is_twice = any(reducer.twice for reducer in second)
+            with second_order_safe(self.root) if is_twice else ExitStack():
+                feed(piece, self.job, second)
+
+    def _piece(self, loss: BatchLoss, seed: int) -> Piece:
+        shapes = tuple(tensor.shape for visit in self.models for tensor in visit.inputs)
+        facts = remember(state_of(self.models[-1].module).facts, shapes, dict)
+        size = sum(visit.value.nbytes for visit in self.visits if visit.value is not None)
+        return Piece(loss, loss.output, None, seed, graph_bytes=size, facts=facts)

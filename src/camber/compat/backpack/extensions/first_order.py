@@ -1,0 +1,55 @@
+"""The samples' gradients gₙ and their statistics. They work with any loss, extended or not."""
+
+from collections.abc import Sequence
+
+from camber.base import quantities
+from camber.compat.backpack.backward_pass import BackwardPass
+from camber.compat.backpack.extensions.base import BackpropExtension, Conclusion, reduced
+from camber.quantities import statistics
+
+
+class BatchGrad(BackpropExtension):
+    """`grad_batch`: the gₙ, of shape (N, …).
+
+    Args:
+        subsampling: Indices into the batch, in any order and with repeats.
+    """
+
+    def __init__(self, subsampling: Sequence[int] | None = None) -> None:
+        super().__init__("grad_batch", subsampling=subsampling)
+
+    def start(self, found: BackwardPass) -> Conclusion:
+        quantity = quantities.SampleGradients(self._indices(found.samples))
+        return reduced(found, statistics.SampleGradientReducer(quantity, found.job))
+
+
+class BatchL2Grad(BackpropExtension):
+    """`batch_l2`: the squared norms ‖gₙ‖², of shape (N,)."""
+
+    def __init__(self) -> None:
+        super().__init__("batch_l2")
+
+    def start(self, found: BackwardPass) -> Conclusion:
+        return reduced(found, statistics.NormReducer(quantities.SampleSquaredNorms(), found.job))
+
+
+class SumGradSquared(BackpropExtension):
+    """`sum_grad_squared`: Σₙ gₙ²."""
+
+    def __init__(self) -> None:
+        super().__init__("sum_grad_squared")
+
+    def start(self, found: BackwardPass) -> Conclusion:
+        reducer = statistics.SecondMomentReducer(quantities.SecondMoment(), found.job)
+        found.request(reducer)
+        return lambda: reducer.scaled_sums(1)
+
+
+class Variance(BackpropExtension):
+    """`variance`: meanₙ (gₙ − ḡ)²."""
+
+    def __init__(self) -> None:
+        super().__init__("variance")
+
+    def start(self, found: BackwardPass) -> Conclusion:
+        return reduced(found, statistics.VarianceReducer(quantities.Variance(), found.job))

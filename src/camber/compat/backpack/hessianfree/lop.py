@@ -1,0 +1,32 @@
+"""Products with a transposed Jacobian."""
+
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from camber.objective.nodes import gradients
+
+Tensors = Tensor | Iterable[Tensor]
+
+
+def as_list(tensors: Tensors) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+
+
+def L_op(
+    ys: Tensors, xs: Tensors, ws: Tensors | None, retain_graph: bool = True, detach: bool = True
+) -> tuple[Tensor, ...]:
+    """Jᵀw for J = ∂ys/∂xs: one tensor for each of `xs`, with zeros for an unused one.
+
+    The graph is always retained. With `detach=False` the result can be differentiated.
+    """
+    cotangents = None if ws is None else as_list(ws)
+    products = gradients(as_list(ys), as_list(xs), cotangents, create_graph=not detach)
+    return tuple(product.detach() if detach else product for product in products)
+
+
+def transposed_jacobian_vector_product(
+    f: Tensors, x: Tensors, v: Tensors, retain_graph: bool = True, detach: bool = True
+) -> tuple[Tensor, ...]:
+    """`L_op` under another name."""
+    return L_op(f, x, v, retain_graph, detach)

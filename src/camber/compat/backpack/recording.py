@@ -1,0 +1,220 @@
+"""`extend`: notes the module calls of a forward pass, and hangs the notes on its graph.
+
+The notes belong to the node of a copy of the outermost call's output. They refer only to what
+comes before that node, so they form no cycle and live exactly as long as the graph's buffers.
+"""
+
+import sys
+import threading
+from dataclasses import dataclass, field
+from itertools import count
+from types import FrameType
+from typing import Any, TypeVar
+from weakref import WeakSet, ref
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.loss import _Loss
+from torch.utils._pytree import tree_leaves, tree_map
+
+from camber.base.errors import InvalidArgument
+from camber.hbp.chain import Call, is_layer, port_of
+
+RECORD, COMPUTED = "camber.record", "camber.computed"  # keys of a node's metadata
+EXTENDED: WeakSet[nn.Module] = WeakSet()
+
+M = TypeVar("M", bound=nn.Module)
+_clock = count()
+
+
+@dataclass
+class Visit(Call):
+    """One call of an extended module.
+
+    Attributes:
+        time: Its place among all calls, by their start.
+        inputs: The tensors that it was given, and `value` the first that it returned, detached.
+        results: The tensors that it returned, with their graph, if it has parameters or is a loss.
+        arguments: For a loss, the positional and the keyword arguments.
+        seen: The user's own tensors that went in or out, which may retain their gradient.
+    """
+
+    time: int = 0
+    is_outermost: bool = False
+    inputs: list[Tensor] = field(default_factory=list)
+    value: Tensor | None = None
+    results: list[Tensor] = field(default_factory=list)
+    arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None
+    seen: list[ref[Tensor]] = field(default_factory=list)
+
+
+class Record(list[Visit]):
+    """The calls within one outermost call, inner ones first."""
+
+    def release(self, cotangents: Any) -> None:
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            self.clear()
+
+
+@dataclass
+class State:
+    """What an extended module holds. A copy or a pickle of it starts empty.
+
+    Attributes:
+        record: That of its last call, if the output had no tensor to hang it on.
+        facts: What has been learnt of the structure of its graphs.
+        products: The block products of its parameters, which hold a graph.
+    """
+
+    record: Record = field(default_factory=Record)
+    facts: dict[Any, Any] = field(default_factory=dict)
+    products: dict[Any, Any] = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return State, ()
+
+
+def state_of(module: nn.Module) -> State:
+    return vars(module)["_camber_state"]
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.disabled = 0
+        self.running: list[tuple[Visit, FrameType]] = []
+        self.record = Record()
+
+
+_thread = _Thread()
+
+
+class disable:
+    """Within this context, forward passes of extended modules keep nothing for the extensions."""
+
+    def __enter__(self) -> None:
+        _thread.disabled += 1
+
+    def __exit__(self, *exception: object) -> None:
+        _thread.disabled -= 1
+
+
+def extend(module: M, debug: bool = False, use_converter: bool = False) -> M:
+    """Makes a model or a loss, and all modules in it, visible to `backpack`.
+
+    Its outputs, gradients and state stay what they were. A second call adds nothing.
+
+    Args:
+        module: It is changed in place, and returned.
+        debug: Print each module.
+        use_converter: Has no effect, as no model needs converting.
+    """
+    if not isinstance(module, nn.Module) or isinstance(module, torch.jit.ScriptModule):
+        raise InvalidArgument(
+            f"extend takes an nn.Module that is not scripted, not a {type(module).__name__}."
+        )
+    for name, inner in module.named_modules():
+        # A scripted module takes no hooks, and a parametrization's output is no activation.
+        if isinstance(inner, torch.jit.ScriptModule) or "parametrizations" in name.split("."):
+            continue
+        if debug:
+            print("[DEBUG] Extending", inner)
+        if "_camber_state" not in vars(inner):
+            vars(inner)["_camber_state"] = State()
+            inner.register_forward_pre_hook(_enter, with_kwargs=True)
+            inner.register_forward_hook(_leave, with_kwargs=True, always_call=True)
+            EXTENDED.add(inner)
+    return module
+
+
+def _is_eager() -> bool:
+    return not (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    leaves = [tree] if isinstance(tree, Tensor) else tree_leaves(tree)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
+def _forget_interrupted(frame: FrameType | None) -> None:
+    """Ctrl-C skips even the hooks that are always called, and so leaves calls that never end."""
+    running, live = _thread.running, set()
+    while frame is not None and frame is not running[-1][1]:
+        live.add(frame)
+        frame = frame.f_back
+    if frame is None:
+        running[:] = [entry for entry in running if entry[1] in live]
+
+
+def _enter(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if not _is_eager() or not torch.is_grad_enabled():
+        return
+    EXTENDED.add(module)  # it may be a copy of an extended module
+    caller = sys._getframe(1)
+    if _thread.running:
+        _forget_interrupted(caller)
+    if not _thread.running:
+        _thread.record = Record()
+    given = [tensor for item in (*args, *kwargs.values()) for tensor in _tensors(item)]
+    inputs = [tensor.detach() for tensor in given]
+    visit = Visit(
+        name="",
+        module=module,
+        source=port_of(given[0]) if given else None,
+        input=inputs[0] if len(inputs) == 1 and is_layer(module) else None,
+        time=next(_clock),
+        is_outermost=not _thread.running,
+        inputs=inputs,
+        seen=[ref(tensor) for tensor in given],
+    )
+    _thread.running.append((visit, caller))
+
+
+def _leave(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+    if not _is_eager() or not _thread.running or _thread.running[-1][0].module is not module:
+        return None
+    visit, record = _thread.running.pop()[0], _thread.record
+    if visit.is_outermost:
+        _thread.record = Record()
+    results = _tensors(output)
+    live = [tensor for tensor in results if tensor.grad_fn is not None]
+    has_parameters = next(module.parameters(), None) is not None
+    nodes: list[Any] = [tensor.grad_fn for tensor in live if has_parameters]
+    for node in nodes:
+        node.metadata[COMPUTED] = True
+    if _thread.disabled:
+        return None
+    if live:
+        visit.output, visit.value = port_of(live[0]), results[0].detach()
+        if not has_parameters and _is_loss(visit, output, record):
+            visit.arguments = args, kwargs
+        if has_parameters or visit.arguments:
+            visit.results = results
+    visit.seen += map(ref, live)
+    record.append(visit)
+    if not visit.is_outermost or output is None:
+        return None
+    state_of(module).record = Record() if results else record  # a distribution, say
+    return tree_map(lambda leaf: _carrying(leaf, record), output) if live else None
+
+
+def _is_loss(visit: Visit, output: Any, record: Record) -> bool:
+    """A loss of `torch.nn`, or a module of the user's that gives a scalar without one."""
+    if isinstance(visit.module, _Loss):
+        return isinstance(output, Tensor)
+    is_scalar = isinstance(output, Tensor) and output.ndim == 0
+    return is_scalar and visit.is_outermost and not any(inner.arguments for inner in record)
+
+
+def _carrying(leaf: Any, record: Record) -> Any:
+    if not isinstance(leaf, Tensor) or leaf.grad_fn is None:
+        return leaf
+    copy: Any = leaf.clone()
+    vars(copy).update(vars(leaf))
+    copy.grad_fn.metadata[RECORD] = record
+    copy.grad_fn.register_prehook(record.release)
+    record[-1].seen.append(ref(copy))
+    return copy
