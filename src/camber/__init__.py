@@ -15,7 +15,48 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    pass
+    from camber.base.errors import (
+        CamberError as CamberError,
+        CamberWarning as CamberWarning,
+        ConvergenceWarning as ConvergenceWarning,
+    )
+    from camber.base.quantities import (
+        EKFAC as EKFAC,
+        KFAC as KFAC,
+        KFLR as KFLR,
+        KFRA as KFRA,
+        ClippedGradient as ClippedGradient,
+        DiagGGN as DiagGGN,
+        DiagHessian as DiagHessian,
+        Gradient as Gradient,
+        Loss as Loss,
+        SampleGradients as SampleGradients,
+        SampleGram as SampleGram,
+        SampleLosses as SampleLosses,
+        SampleSquaredNorms as SampleSquaredNorms,
+        SecondMoment as SecondMoment,
+        SqrtGGN as SqrtGGN,
+        Variance as Variance,
+    )
+    from camber.curvature.computed_loss import (
+        exact_hessian as exact_hessian,
+        hessian_vector_product as hessian_vector_product,
+        hessians as hessians,
+    )
+    from camber.curvature.gauss_newton import GGN as GGN, EmpiricalFisher as EmpiricalFisher
+    from camber.curvature.hessian import Hessian as Hessian
+    from camber.curvature.jacobian import Jacobian as Jacobian
+    from camber.graph.rules import register_rule as register_rule
+    from camber.linalg.eigen import eigh as eigh
+    from camber.linalg.estimators import diagonal as diagonal, trace as trace
+    from camber.linalg.function_operator import as_operator as as_operator
+    from camber.linalg.quadrature import density as density, logdet as logdet
+    from camber.linalg.saving import load as load, save as save
+    from camber.linalg.solvers import solve as solve
+    from camber.objective.losses.causal import CausalLMLoss as CausalLMLoss
+    from camber.objective.objective import Objective as Objective
+    from camber.quantities.collection import collect as collect
+    from camber.quantities.explanation import explain as explain
 
 __version__ = "0.1.0"
 

@@ -1,0 +1,27 @@
+"""Prints the tables of docs/benchmarks.md. Keep the machine otherwise idle."""
+
+import argparse
+import importlib
+import warnings
+
+from benchmarks.workloads import BUILDERS
+
+PARTS = ("peers", "scaling", "spectra", "ranks", "jax_peers")
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--workloads", nargs="+", choices=list(BUILDERS), default=list(BUILDERS))
+    parser.add_argument("--device", default="cpu", help="for the parts peers and scaling")
+    parser.add_argument("--chart", help="a file to draw the comparison with the peers in")
+    options = parser.parse_args()
+    warnings.filterwarnings("ignore", module="backpack|opacus|torch|curvlinops|benchmarks")
+    for part in options.parts:
+        module = importlib.import_module(f"benchmarks.{part}")
+        print(f"## {module.__doc__.splitlines()[0]}\n", flush=True)
+        module.main() if part == "jax_peers" else module.main(options)
+
+
+if __name__ == "__main__":
+    main()

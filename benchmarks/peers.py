@@ -1,0 +1,100 @@
+"""Time and peak memory beside the peers, in multiples of one plain gradient."""
+
+import statistics
+from dataclasses import dataclass
+
+import matplotlib.pyplot as plt
+import torch
+
+from benchmarks import workloads
+from benchmarks.contenders import ROWS, SPECTRUM, contenders
+from benchmarks.measuring import fastest, peak_bytes, print_table
+
+
+@dataclass
+class Row:
+    label: tuple[str, str]
+    peer: str
+    time: tuple[float, float]
+    memory: tuple[float, float, float]  # camber, its result, the peer
+
+
+def result_bytes(result):
+    if isinstance(result, torch.Tensor):
+        return result.nbytes
+    if isinstance(result, dict | tuple):
+        return sum(map(result_bytes, result.values() if isinstance(result, dict) else result))
+    if hasattr(result, "vectors"):
+        return result.vectors.nbytes
+    factors = (factor for block in result.blocks.values() for factor in block.factors)
+    return sum({factor.data_ptr(): factor.nbytes for factor in factors}.values())
+
+
+def measure(work, row, device):
+    builders = contenders(work, row)
+    calls = {name: build() for name, build in builders.items()}
+    rounds = 2 if row == SPECTRUM else 15 if work.name == "mlp" else 4
+    times = fastest({**calls, "gradient": work.gradient}, rounds, device)
+    unit, result = times.pop("gradient"), result_bytes(calls["camber"]())
+    peer = min(list(times)[1:], key=times.get)
+    del calls
+    ours, theirs = (
+        peak_bytes(lambda name=name: builders[name]()(), device) for name in ("camber", peer)
+    )
+    plain = peak_bytes(work.gradient, device)
+    return Row(
+        (work.name, row),
+        peer,
+        (times["camber"] / unit, times[peer] / unit),
+        (ours / plain, result / plain, theirs / plain),
+    )
+
+
+def draw(rows, path):
+    figure, axes = plt.subplots(figsize=(7.5, 0.27 * len(rows) + 1.2), layout="constrained")
+    places = range(len(rows))
+    ours, theirs = zip(*(row.time for row in rows), strict=True)
+    axes.hlines(places, ours, theirs, color="#c8c8c8", zorder=1)
+    axes.scatter(theirs, places, color="#777777", label="fastest peer")
+    axes.scatter(ours, places, color="#0b6fb8", label="camber")
+    axes.set_yticks(places, [": ".join(row.label) for row in rows], fontsize=8)
+    axes.set_xscale("log")
+    axes.set_xticks(ticks := [0.5, 1, 2, 5, 10, 20, 50, 100], map(str, ticks))
+    axes.set(xlabel="time, in plain gradients (less is better)", ylim=(len(rows) - 0.5, -0.5))
+    axes.grid(axis="x", alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower right")
+    figure.savefig(path, dpi=110)
+
+
+def main(options):
+    rows = []
+    for name in options.workloads:
+        work = workloads.load(name, options.device)
+        rows += [measure(work, row, options.device) for row in ROWS[name]]
+    print_table(
+        [
+            "Model",
+            "Result",
+            "Time",
+            "Fastest peer",
+            "Speed-up",
+            "Peak memory",
+            "Of which results",
+            "Peer's peak",
+        ],
+        [
+            [
+                *row.label,
+                f"{row.time[0]:.2f}",
+                f"{row.time[1]:.2f} {row.peer}",
+                f"{row.time[1] / row.time[0]:.2f}",
+                *(f"{m:.1f}" for m in row.memory),
+            ]
+            for row in rows
+        ],
+    )
+    mean = statistics.geometric_mean(row.time[1] / row.time[0] for row in rows)
+    print(f"Geometric mean of the speed-ups: {mean:.2f}\n")
+    if options.chart:
+        draw(rows, options.chart)
