@@ -10,6 +10,7 @@ LINES = [
 ]
 
 SCRIPT = """
+import argparse
 import os
 
 import torch
@@ -30,15 +31,18 @@ def on(data, **options):
 
 
 def build():
-    return on(DataLoader(TensorDataset(x, y), 5))
+    return on(DataLoader(TensorDataset(x, y), 10))
 
 
 def first_twelve():
-    return on((x[:12], y[:12]))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--count", default=12)
+    count = parser.parse_args().count
+    return on((x[:count], y[:count]))
 
 
 def stream():
-    return on(zip(x.split(5), y.split(5)))
+    return on(zip(x.split(10), y.split(10)))
 
 
 def sharded(group):

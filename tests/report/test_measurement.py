@@ -158,6 +158,18 @@ def test_half_precision_and_approximate_splits_are_noted():
     assert "half precision" in report.notes[1]
 
 
+def test_negative_curvature_is_found_among_very_many_flat_directions():
+    model = nn.ParameterList([torch.zeros(50), torch.zeros(600_000)])
+    spectrum = torch.cat([1000 / torch.arange(1.0, 41), -70 / torch.arange(1.0, 11)])
+
+    def forward(model, batch):
+        return spectrum @ model[0].square() / 2
+
+    report = report_on(camber.Objective(model, None, torch.ones(1), forward=forward))
+    assert report.smallest.values == pytest.approx([-70], rel=1e-2)
+    assert report.largest.values == pytest.approx([1000, 500, 1000 / 3], rel=1e-2)
+
+
 def test_a_zero_hessian_has_no_step_size():
     objective = camber.Objective(
         nn.Linear(1, 1, bias=False), None, torch.ones(4, 1), forward=lambda m, x: m(x)[:, 0]

@@ -1,6 +1,7 @@
 """The objective that a function of the user's returns."""
 
 import importlib
+import importlib.machinery
 import importlib.util
 import inspect
 import sys
@@ -21,6 +22,15 @@ def subject(reference: str, samples: int | None, group: Any) -> Subject:
         raise InvalidArgument(
             f"{reference!r} does not name a function. Write file.py:function or module:function."
         )
+    arguments, sys.argv = sys.argv, [place]  # the user's own parser must not see camber's options
+    try:
+        objective = _call(place, name, group)
+    finally:
+        sys.argv = arguments
+    return portion(f"{Path(place).name}:{name}", objective, samples, group)
+
+
+def _call(place: str, name: str, group: Any) -> Objective:
     is_file = place.lower().endswith(".py") or Path(place).name != place
     module = _run_file(Path(place).expanduser()) if is_file else _import_module(place)
     function = getattr(module, name, None)
@@ -38,14 +48,14 @@ def subject(reference: str, samples: int | None, group: Any) -> Subject:
     try:
         signature.bind(**keywords)
     except TypeError as error:
-        raise InvalidArgument(f"{reference} must take no argument but `group`: {error}.") from error
+        raise InvalidArgument(f"{name} must take no argument but `group`: {error}.") from error
     objective = function(**keywords)
     if not isinstance(objective, Objective):
         raise InvalidArgument(
-            f"{reference} returned a {type(objective).__name__}. It must return "
+            f"{name} returned a {type(objective).__name__}. It must return "
             "camber.Objective(model, loss, data)."
         )
-    return portion(f"{Path(place).name}:{name}", objective, samples, group)
+    return objective
 
 
 def _run_file(path: Path) -> ModuleType:
@@ -57,11 +67,7 @@ def _run_file(path: Path) -> ModuleType:
     assert specification is not None
     module = sys.modules[name] = importlib.util.module_from_spec(specification)
     sys.path.insert(0, str(path.resolve().parent))  # its neighbours import as they do in a script
-    arguments, sys.argv = sys.argv, [str(path)]  # and camber's options are not its own
-    try:
-        loader.exec_module(module)
-    finally:
-        sys.argv = arguments
+    loader.exec_module(module)
     return module
 
 

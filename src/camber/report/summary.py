@@ -72,7 +72,7 @@ def _layers(report: Report) -> list[str]:
         )
     if "curvature" not in report.unavailable:
         heading += f" (curvature: trace of the GGN, {curvature_method(report)})"
-    rows = [("", "parameters", "curvature", "gradient", "noise")]
+    rows: list[tuple[str, ...]] = [("", "parameters", "curvature", "gradient", "noise")]
     rows += [
         (printable(x.name), f"{x.parameters:,}", *map(number, (x.curvature, x.gradient, x.noise)))
         for x in layers
