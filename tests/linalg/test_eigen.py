@@ -292,3 +292,25 @@ def test_another_problem_is_refused(tmp_path):
     camber.save(path, {"precious": matrix})
     with pytest.raises(camber.CamberError, match="not a checkpoint"):
         camber.eigh(matrix, 2, checkpoint=path)
+
+
+def test_a_start_saves_products_without_the_search():
+    before = with_spectrum(1 / np.sqrt(np.arange(1.0, 301)))
+    after = before + np.diag(np.linspace(0, 1e-3, 300))
+    cold = camber.eigh(after, tol=1e-4)
+    warm = camber.eigh(after, tol=1e-4, start=camber.eigh(before), search=False)
+    assert warm.converged
+    assert warm.matvecs < 0.7 * cold.matvecs
+    np.testing.assert_allclose(warm.values, np.linalg.eigvalsh(after)[-1:], rtol=1e-6)
+    with pytest.raises(camber.CamberError, match="lanczos"):
+        camber.eigh(after, method="power", search=False)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("method", ["lanczos", "power"])
+def test_an_outlier_is_found_behind_many_flat_directions(method, seed):
+    spectrum = np.zeros(300_000, dtype=np.float32)
+    spectrum[:40], spectrum[40:50] = 1000 / np.arange(1, 41), -70 / np.arange(1, 11)
+    operator = camber.as_operator(lambda v: spectrum * v, len(spectrum), dtype=np.float32)
+    found = camber.eigh(operator, which="smallest", tol=1e-2, method=method, seed=seed)
+    assert found.values[0] == pytest.approx(-70, abs=10)

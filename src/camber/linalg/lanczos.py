@@ -41,20 +41,37 @@ def ranked(projection: np.ndarray, sides: tuple[int, ...]) -> tuple[np.ndarray, 
     return values[order], scores[order], vectors[:, order]
 
 
+def hides_more(
+    overlaps: np.ndarray, residuals: np.ndarray, goal: float, floor: float
+) -> np.ndarray:
+    """Whether a pair's small residual fails to show that nothing lies beyond it.
+
+    A Gaussian start overlaps one eigenvector by about 1, and a crowd of m near-equal ones by √m.
+    Beside a crowd, as of a network's flat directions, an outlier shows √m times more faintly.
+    """
+    return (overlaps > 4) & (residuals * overlaps > 3 * goal) & (residuals > floor)
+
+
 class Lanczos:
     """The search for k eigenpairs at the upper end (side 1), the lower end (−1) or both.
 
     Attributes:
         scale: The largest product seen, which estimates ‖A‖ from below.
         noise: How far the products contradict each other. No residual is known below it.
-        complete: Whether the search has ended with no eigenvalue missing.
+        complete: Whether the search has ended, with no eigenvalue known to be missing.
     """
 
     def __init__(
-        self, products: Products, k: int, sides: tuple[int, ...], tol: float, capacity: int
+        self,
+        products: Products,
+        k: int,
+        sides: tuple[int, ...],
+        tol: float,
+        capacity: int,
+        search: bool,
     ) -> None:
         self.products, self.k, self.sides, self.tol = products, k, sides, tol
-        self.basis = Basis(products, capacity)
+        self.basis, self.search = Basis(products, capacity), search
         self.projection = np.zeros((capacity, capacity))
         self.multiplied = self.draws = 0
         self.scale = self.noise = 0.0
@@ -72,11 +89,12 @@ class Lanczos:
         while self.multiplied < products.size:
             ritz = self._ritz()
             pending = self._pending(ritz)
+            pending = self._crowded(ritz) if pending is None else pending
             direction = None if pending is None else ritz.couplings[:, pending]
             # Where the basis can hold the whole space, finishing it is the cheapest proof.
             if pending is not None or self.multiplied < self.k or basis.capacity == products.size:
                 settled = False
-            elif (plan := self._deflation(ritz))[1]:
+            elif self.search and (plan := self._deflation(ritz))[1]:
                 found = self._search(ritz, *plan, max_matvecs)
                 if found is True:
                     break
@@ -131,6 +149,18 @@ class Lanczos:
                 i for i in rivals if ritz.scores[i] + ritz.residuals[i] > ritz.scores[k - 1]
             ]
         return next((i for i in watched if unconverged[i]), None)
+
+    def _crowded(self, ritz: Ritz) -> int | None:
+        """A converged pair that may yet hide a better one: see `hides_more`."""
+        products, wanted = self.products, min(self.k, self.multiplied)
+        # After so many steps, a value 3·tol further out has shown itself in any spectrum.
+        enough = math.log(100 * products.size**0.5) / (2 * math.sqrt(3 * self.tol))
+        if self.warm or not wanted or products.count >= enough:
+            return None
+        coordinates = self.basis.coefficients(products.normal(1), self.multiplied)
+        overlaps = np.abs(coordinates @ ritz.coordinates[:, :wanted])
+        hiding = hides_more(overlaps, ritz.residuals[:wanted], self.goal, self.floor)
+        return int(np.argmax(hiding)) if hiding.any() else None
 
     def _step(self, direction: np.ndarray | None) -> None:
         """Multiply one vector of the frontier: the given combination, or else the first."""

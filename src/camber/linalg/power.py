@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from camber.linalg.lanczos import ranked
+from camber.linalg.lanczos import hides_more, ranked
 from camber.linalg.layout import Array
 from camber.linalg.products import Products, host, norm, row_norms
 
@@ -58,6 +58,7 @@ class Power:
         while True:
             images = self._rayleigh_ritz()
             converged = self.residuals.max() <= max(self.tol * self.scale, self.floor)
+            converged = converged and not self._crowded()
             # One converged step proves little: a lone outlier may appear only in the next.
             self.complete = converged and (settled or self.width == products.size)
             settled = converged
@@ -70,6 +71,11 @@ class Power:
                 self._epoch(anchor, images)
             if not settled:
                 yield
+
+    def _crowded(self) -> bool:
+        starts = (self.products.normal(i) for i in range(self.width))
+        overlaps = np.sqrt(np.mean([host(self.rows[: self.k] @ x) ** 2 for x in starts], axis=0))
+        return bool(hides_more(overlaps, self.residuals, self.tol * self.scale, self.floor).any())
 
     def _rayleigh_ritz(self) -> Array:
         """Turn the rows into Ritz vectors, best first, and return their products."""

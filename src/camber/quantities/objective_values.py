@@ -9,8 +9,7 @@ from camber.base.quantities import Gradient, Loss, SampleLosses
 from camber.graph.reader import Reader
 from camber.graph.sample_gradient import TOTAL
 from camber.objective.evaluation import Piece
-from camber.objective.nodes import gradients as gradients_of
-from camber.objective.nodes import pull_back
+from camber.objective.nodes import gradients as gradients_of, pull_back
 from camber.objective.ranks import Tally
 from camber.quantities.reducer import Gradients, Job, Reducer, reduces
 

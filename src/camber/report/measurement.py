@@ -66,11 +66,10 @@ def _measure(subject: Subject, effort_name: str, announce: Announce) -> Report:
     hessian, seed = Hessian(objective), objective.seed % 2**32
     announce("[2/7] Density")
     spread = density(hessian, effort.probes, effort.steps, seed=seed)
-    nodes = spread.nodes.tolist()
     announce("[3/7] Largest eigenvalues")
-    largest, top = _extremes(hessian, "largest", effort, seed, nodes)
+    largest, top = _extremes(hessian, "largest", effort, seed)
     announce("[4/7] Smallest eigenvalues")
-    smallest = _extremes(hessian, "smallest", effort, seed, nodes)[0]
+    smallest = _extremes(hessian, "smallest", effort, seed)[0]
     announce("[5/7] Trace")
     total = trace(hessian, effort.trace_matvecs, seed=seed)
     random = origin.random_direction()
@@ -104,7 +103,7 @@ def _measure(subject: Subject, effort_name: str, announce: Announce) -> Report:
         smallest=smallest,
         stable_step=2 / sharpness if sharpness > largest.residuals[0] else None,
         trace=Trace(float(total.value), float(total.stderr), total.matvecs),
-        density=Quadrature(nodes, spread.weights.tolist(), spread.matvecs),
+        density=Quadrature(spread.nodes.tolist(), spread.weights.tolist(), spread.matvecs),
         along_top=along_top,
         along_random=along_random,
         **vars(statistics),
@@ -112,27 +111,12 @@ def _measure(subject: Subject, effort_name: str, announce: Announce) -> Report:
 
 
 def _extremes(
-    hessian: Any,
-    which: Literal["largest", "smallest"],
-    effort: Effort,
-    seed: int,
-    nodes: list[float],
+    hessian: Any, which: Literal["largest", "smallest"], effort: Effort, seed: int
 ) -> tuple[Extremes, Tensor]:
-    """One end of the spectrum, and the (P,) vector of its outermost eigenvalue.
-
-    Among millions of flat directions even a random vector has a small residual, so a loose
-    tolerance can be met far from the end. The density's `nodes` lie within the spectrum: one that
-    is further out exposes that.
-    """
-    k, sign = min(getattr(effort, which), hessian.shape[0]), 1 if which == "largest" else -1
-    reached = max(sign * node for node in nodes) - effort.tol * max(map(abs, nodes))
-    matvecs = 0
-    for tol in (effort.tol, effort.tol / 100):
-        pairs = eigh(hessian, k, which=which, tol=tol, max_matvecs=effort.max_matvecs, seed=seed)
-        values, residuals = pairs.values.tolist(), pairs.residuals.tolist()
-        matvecs += pairs.matvecs
-        is_outermost = sign * values[0] + residuals[0] >= reached
-        if is_outermost or not pairs.converged:
-            break
-    found = Extremes(values, residuals, pairs.converged and is_outermost, matvecs)
+    """One end of the spectrum, and the (P,) vector of its outermost eigenvalue."""
+    k = min(getattr(effort, which), hessian.shape[0])
+    pairs = eigh(hessian, k, which=which, tol=effort.tol, max_matvecs=effort.max_matvecs, seed=seed)
+    found = Extremes(
+        pairs.values.tolist(), pairs.residuals.tolist(), pairs.converged, pairs.matvecs
+    )
     return found, pairs.vectors[:, 0].clone()
