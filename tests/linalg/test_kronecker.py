@@ -202,6 +202,12 @@ def test_a_failed_decomposition_is_repeated_in_double_precision(monkeypatch):
     close(K.logdet(0), np.log(3), 1e-6)
 
 
+def test_a_narrow_factor_stays_positive_despite_the_rounding_of_long_sums():
+    softmax = torch.eye(10) - 0.1  # singular, as the last layer's factor is
+    K = single(1e6 * (softmax - 5e-7), torch.ones(1))
+    close(K.logdet(0.1), 9 * np.log(1e6) + np.log(0.1), 1e-4)
+
+
 def test_indefinite_factors_are_inverted_but_not_sampled():
     B = np.array([[0.0, 1.0], [1.0, 0.0]])
     K = single(B, np.ones(1))

@@ -9,6 +9,8 @@ from array_api_compat import array_namespace, device
 from camber.base.errors import CamberError, InvalidArgument
 from camber.linalg.layout import Array
 
+_SUMMING_ERROR = 512  # in units of eps: a factor is a sum over many rows, however narrow it is
+
 
 def multiply(side: Array | None, matrices: Array, axis: int) -> Array:
     """Apply (G, n, n) matrices or (G, n) diagonals to an axis (-2 or -1) of (…, G, O, I)."""
@@ -76,7 +78,8 @@ class Factor:
             return self.array, None
         values, vectors = self._decompose()
         # Rounding pushes the zeros of a rank-deficient factor below 0. Real negative values stay.
-        floor = -self.noise * xp.max(xp.abs(values), axis=-1, keepdims=True)
+        noise = max(self.noise, _SUMMING_ERROR * float(xp.finfo(values.dtype).eps))
+        floor = -noise * xp.max(xp.abs(values), axis=-1, keepdims=True)
         return xp.where((values < 0) & (values >= floor), xp.zeros_like(values), values), vectors
 
     def _decompose(self) -> tuple[Array, Array]:
