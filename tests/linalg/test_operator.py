@@ -153,3 +153,15 @@ def test_numpy_users_load_no_framework():
         "assert not {'torch', 'jax'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@each_library
+def test_unflatten_names_a_vector(cast):
+    A, v = Dense(cast(S), rows=LAYOUT), np.arange(10.0)
+    named = A.unflatten(cast(v))
+    assert list(named) == ["a.weight", "a.bias", "scale"]
+    assert_close(named["a.weight"], v[:6].reshape(3, 2))
+    with pytest.raises(camber.CamberError, match=r"shape \(10,\)"):
+        A.unflatten(cast(S))
+    with pytest.raises(camber.CamberError, match="no names"):
+        Dense(cast(S)).unflatten(cast(v))

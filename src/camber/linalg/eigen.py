@@ -33,6 +33,7 @@ def eigh(
     tol: float | None = None,
     method: Literal["lanczos", "power"] = "lanczos",
     start: Any = None,
+    search: bool = True,
     max_matvecs: int | None = None,
     basis_size: int | None = None,
     momentum: float = 0.0,
@@ -50,6 +51,9 @@ def eigh(
         tol: The goal for ‖Av − λv‖ / ‖A‖. Default: 1e-4 in float32 and 1e-8 in float64.
         method: Thick-restart Lanczos (Wu and Simon 2000), or power iteration.
         start: An earlier result, or vectors near the wanted ones: (P,), (P, k) or a dict.
+        search: Whether Lanczos ends with a search for missing eigenvalues: further copies of one,
+            or any that `start` lacks. After a `start` that costs as much as a run without one, so
+            turn it off to follow a matrix that changes slowly.
         max_matvecs: The most products. Default: 2000 + 200 k.
         basis_size: The most vectors that Lanczos keeps. Default: 2 k + 20, and down to k + 8
             where that exceeds the memory budget.
@@ -83,10 +87,11 @@ def eigh(
         if momentum or minibatch:
             raise InvalidArgument('momentum and minibatch need method="power".')
         settings["basis_size"] = _basis_size(products, k, basis_size)
-        solver, least = Lanczos(products, k, _SIDES[which], tol, settings["basis_size"]), k
+        solver = Lanczos(products, k, _SIDES[which], tol, settings["basis_size"], search)
+        least = k
     else:
-        if basis_size is not None:
-            raise InvalidArgument('basis_size needs method="lanczos".')
+        if basis_size is not None or not search:
+            raise InvalidArgument('basis_size and search need method="lanczos".')
         solver = Power(products, k, _SIDES[which], tol, momentum, minibatch)
         least = solver.width
     if budget < least:

@@ -105,6 +105,16 @@ class Operator:
             )
         return self.column_layout.flatten(tensors)
 
+    def unflatten(self, vector: Array) -> dict[str, Array]:
+        """A (P,) vector, such as an eigenvector, as a dict from parameter name to tensor."""
+        if self.column_layout is None:
+            raise InvalidArgument(f"The columns of {self!r} have no names.")
+        if getattr(vector, "shape", None) != (self.shape[1],):
+            raise InvalidArgument(
+                f"unflatten takes one array of shape ({self.shape[1]},), such as .vectors[:, 0]."
+            )
+        return self.column_layout.unflatten(vector)
+
     def _columns(self, vectors: Any, dtype: Any = None) -> Array:
         """A (P,) or (P, k) argument, checked, as a (P, k) array of this operator's kind."""
         size = self.shape[1]
