@@ -3,10 +3,8 @@
 The images are noisy copies of ten random patterns, so nothing is downloaded. Training leaves a
 bulk of eigenvalues near zero and about one outlier per class (Sagun et al. 2017).
 
-    python examples/flax_spectrum.py [--small] [--plot spectrum.png]
+    python -m examples.flax_spectrum [--small] [--plot spectrum.png]
 """
-
-import argparse
 
 import flax.linen as nn
 import jax
@@ -15,6 +13,7 @@ import optax
 
 import camber
 import camber.jax as cj
+from examples.common import figure, parser
 
 CLASSES = 10
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels
@@ -54,35 +53,30 @@ def train(model, params, batches, epochs):
     return params
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--small", action="store_true", help="a run of a few seconds")
-    parser.add_argument("--plot", metavar="FILE", help="save the spectral densities")
-    arguments = parser.parse_args()
+def main(argv=None):
+    arguments = parser(__doc__, plot=True).parse_args(argv)
     channels, side, count, top, steps = (2, 8, 1, 3, 10) if arguments.small else (8, 16, 8, 12, 60)
 
     model, batches = CNN(channels), make_batches(count, side)
     initial = jax.jit(model.init)(jax.random.key(0, impl="rbg"), batches[0][0])
-    densities = {}
+    results = {}
     for stage, params in (("initial", initial), ("trained", train(model, initial, batches, 10))):
         objective = cj.Objective(model.apply, cross_entropy, params, batches)
         hessian = cj.Hessian(objective)
         largest = camber.eigh(hessian, top)
         trace = camber.trace(hessian, matvecs=steps)
-        densities[stage] = camber.density(hessian, probes=2, steps=steps)
+        density = camber.density(hessian, probes=2, steps=steps)
+        results[stage] = {"hessian": hessian, "top": largest, "trace": trace, "density": density}
         print(f"{stage}: loss {cj.collect(objective, camber.Loss()):.3f}, {hessian}")
         print("  largest eigenvalues:", np.array2string(np.asarray(largest.values), precision=2))
-        print(f"  lowest node of the density: {densities[stage].nodes.min():.2f}")
+        print(f"  lowest node of the density: {density.nodes.min():.2f}")
         print(f"  trace: {trace.value:.1f} ± {trace.stderr:.1f}")
 
     if arguments.plot:
-        import matplotlib.pyplot as plt
-
-        figure, axes = plt.subplots(2, sharex=True, layout="constrained")
-        for ax, (stage, density) in zip(axes, densities.items(), strict=True):
-            density.plot(ax=ax)
-            ax.set_title(stage)
-        figure.savefig(arguments.plot)
+        with figure(arguments.plot, 2) as panels:
+            for axes, (stage, result) in zip(panels, results.items(), strict=True):
+                result["density"].plot(ax=axes).set_title(stage)
+    return results
 
 
 if __name__ == "__main__":

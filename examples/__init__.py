@@ -1,0 +1,1 @@
+"""Real jobs with camber. Run one from the root, as `python -m examples.NAME`."""
