@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from array_api_compat import array_namespace, is_array_api_obj
-from array_api_compat import device as device_of
+from array_api_compat import array_namespace, device as device_of, is_array_api_obj
 
 from camber.base.errors import CamberError, InvalidArgument, require_count
 from camber.linalg.arrays import convert
