@@ -10,7 +10,7 @@ from tests.reference import Net, Problem, mlp
 
 N = 5
 PROBLEMS = {}
-GENERAL_PATH = {"bilinear_layer", "write_into_a_view", "custom_function"}
+GENERAL_PATH = {"bilinear_layer", "write_into_a_view", "custom_function", "spectral_filter"}
 
 
 def problem(build):
@@ -247,6 +247,62 @@ def custom_function():
         scale=torch.ones(3),
     )
     return classifier(model, real(4))
+
+
+@problem
+def spectral_filter():
+    def run(self, x):
+        spectrum = torch.fft.rfft(self.first(x)) * torch.view_as_complex(self.filter)
+        return (spectrum * self.gain).abs()
+
+    return classifier(
+        Net(run, first=nn.Linear(4, 4), filter=torch.randn(3, 2), gain=torch.ones(3)), real(4)
+    )
+
+
+@problem
+def derivative_inside_forward():
+    def run(self, x):
+        x = x.clone().requires_grad_()
+        return torch.autograd.grad(self.body(x).sum(), x, create_graph=True)[0]
+
+    body = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1, bias=False))
+    return classifier(Net(run, body=body), real(3))
+
+
+@problem
+def likelihood_reduced_by_hand():
+    def terms(output, target):
+        return F.nll_loss(output, target, reduction="none")
+
+    return Problem(
+        mlp(),
+        lambda o, t: terms(o, t).mean(),
+        (real(4), ids(3)),
+        terms=terms,
+        link=nn.LogSoftmax(1),
+    )
+
+
+@problem
+def scaled_binary_cross_entropy():
+    def terms(output, target):
+        return F.binary_cross_entropy(output, target, reduction="none")
+
+    batch = real(4), real(3).sigmoid()
+    return Problem(
+        mlp(), lambda o, t: 2 * F.binary_cross_entropy(o, t), batch, terms=terms, link=nn.Sigmoid()
+    )
+
+
+@problem
+def targets_converted_inside_the_loss():
+    def terms(output, target):
+        return F.cross_entropy(output, target.argmax(1), reduction="none")
+
+    return Problem(
+        mlp(), lambda o, t: F.cross_entropy(o, t.argmax(1)), (real(4), real(3)), terms=terms
+    )
 
 
 @problem

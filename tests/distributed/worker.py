@@ -64,6 +64,7 @@ def results():
     for name in ("tied_table_and_positions", "routed_experts"):
         for sizes in ((4, 1), (0, 5)):
             compare(zoo.make(name), sizes)
+    compare(zoo.make("targets_converted_inside_the_loss"), (2, 3))
     problem = zoo.make("piecewise_linear_cnn")
     operator = camber.Hessian(objectives(problem, (2, 3))[0])
     with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as counted:
@@ -101,6 +102,12 @@ def failures():
         camber.CamberError, match="not finite" if dist.get_rank() else "Another rank"
     ):
         camber.eigh(camber.Hessian(sharded))
+    uneven = (torch.randn(3, 2 + dist.get_rank(), 4).double(), None)
+    sharded = camber.Objective(
+        problem.model, lambda output, _: output.abs().mean(), uneven, group=dist.group.WORLD
+    )
+    with pytest.raises(camber.CamberError, match="differ in shape"):
+        camber.collect(sharded, camber.Loss())
     problem.model[0].bias.data += dist.get_rank()
     with pytest.raises(camber.CamberError, match="different parameter values"):
         camber.collect(objectives(problem, (4, 1))[0], camber.Gradient())

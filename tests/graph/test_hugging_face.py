@@ -105,3 +105,19 @@ def test_the_models_own_loss_with_checkpointing():
             module.p = 0.0
     objective = camber.Objective(problem.model, None, problem.objective(3, 1).data.source)
     assert_near(camber.Hessian(objective) @ vector, expected, 1e-5)
+
+
+def test_an_encoder_decoder_from_its_labels_alone():
+    torch.manual_seed(0)
+    model = (
+        hf.T5ForConditionalGeneration(hf.T5Config(decoder_start_token_id=0, **T5)).double().eval()
+    )
+
+    def factors(length):
+        batch = text(length) | {"labels": text(6)["labels"].flip(0)}
+        objective = camber.Objective(model, lambda o, t: F.cross_entropy(o.mT, t), batch)
+        loss, kflr = camber.collect(objective, camber.Loss(), camber.KFLR())
+        assert_near(loss, model(**batch).loss.detach(), 1e-6)
+        return kflr @ torch.ones(kflr.shape[0])
+
+    assert_near(factors(6), factors(8), 1e-6)

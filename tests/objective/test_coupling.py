@@ -133,3 +133,66 @@ def test_a_layout_that_depends_on_the_data_is_not_reused():
             flat(camber.collect(problem.objective(), camber.SampleGradients()), 1),
             problem.sample_gradients,
         )
+
+
+@pytest.mark.parametrize("chooser", ["product", "where"])
+def test_a_chance_pairing_of_rows_and_samples_is_not_reused(chooser):
+    def run(self, x):
+        table, picks = self.body(self.seeds), F.one_hot((x[:, 0] > 0).long(), 2)[..., None]
+        return (picks * table if chooser == "product" else torch.where(picks > 0, table, 0)).sum(1)
+
+    model = Net(run, body=mlp(), seeds=torch.randn(2, 4).double())
+    for signs in ([-1.0, 1], [1.0, -1], [1.0, 1]):
+        problem = Problem(
+            model, nn.CrossEntropyLoss(), (torch.tensor(signs)[:, None], torch.arange(2))
+        )
+        rows = camber.collect(problem.objective(), camber.SampleGradients())
+        assert_near(flat(rows, 1), problem.sample_gradients)
+
+
+def test_equal_samples_do_not_hide_a_coupling():
+    problem, (x, y) = Problem(normalised(), nn.CrossEntropyLoss(), None), classification(4)
+    for inputs in (torch.ones(16, 4).double(), x.repeat_interleave(4, 0)):
+        problem.batch = inputs, y.repeat_interleave(4)
+        gradient = camber.collect(problem.objective(micro_batch=4), camber.Gradient())
+    assert_near(flat(gradient), problem.gradient())
+
+
+def test_a_known_loss_whose_weights_depend_on_the_batch():
+    def balanced(output, target):
+        return F.cross_entropy(
+            output, target, 1 / target.bincount(minlength=3).clamp(min=1).double()
+        )
+
+    problem = Problem(mlp(), balanced, classification(16))
+    given = camber.Objective(
+        problem.model,
+        None,
+        problem.batch,
+        forward=lambda m, b: balanced(m(b[0]), b[1]),
+        micro_batch=4,
+    )
+    for objective in (problem.objective(micro_batch=4), given):
+        assert_near(flat(camber.collect(objective, camber.Gradient())), problem.gradient())
+    with pytest.raises(camber.CamberError, match="adds up"):
+        camber.collect(problem.objective(9, 7), camber.Gradient())
+
+
+def test_the_summed_hessian_diagonal_is_never_approximated():
+    problem = Problem(normalised(), nn.CrossEntropyLoss(), classification())
+    diagonal = camber.collect(problem.objective(coupled="approximate"), camber.DiagHessian())
+    assert_near(flat(diagonal), problem.hessian.diagonal(), 1e-6)
+
+
+def test_sorted_sequences_padded_to_their_longest():
+    def forward(model, batch):
+        packed = nn.utils.rnn.pack_padded_sequence(batch[0], batch[1], batch_first=True)
+        return nn.utils.rnn.pad_packed_sequence(model(packed)[0], batch_first=True)[0], None
+
+    def terms(output, target):
+        return (output - 1).square()
+
+    batch = torch.randn(4, 4, 2).double(), torch.tensor([4, 3, 2, 1])
+    problem = Problem(nn.GRU(2, 2).double(), lambda o, t: terms(o, t).mean(), batch, forward, terms)
+    rows = camber.collect(problem.objective(), camber.SampleGradients())
+    assert_near(flat(rows, 1), problem.sample_gradients)

@@ -246,3 +246,25 @@ def test_choosing_parameters(problem):
     assert_near(block, problem.hessian[25:, 25:], 1e-7)
     with pytest.raises(camber.CamberError, match="matches no parameter"):
         problem.objective(params="head.*")
+
+
+def test_a_first_batch_with_zero_loss_does_not_decide_the_reduction():
+    model, x = mlp(), torch.randn(6, 4).double()
+    y = torch.cat([model(x[:2]).detach(), torch.randn(4, 3).double()])
+    problem = Problem(model, nn.HuberLoss(), (x, y))
+    assert_is_the_hessian(camber.Hessian(problem.objective(2, 4)), problem)
+
+
+def test_an_elementwise_mean_over_unequal_lengths():
+    model = mlp()
+    data = [(torch.randn(3, t, 4).double(), torch.randn(3, t, 3).double()) for t in (2, 6)]
+    expected = torch.cat([(model(x) - y).abs().flatten() for x, y in data]).mean().detach()
+    assert_near(camber.collect(camber.Objective(model, nn.L1Loss(), data), camber.Loss()), expected)
+
+
+def test_sparse_features(problem):
+    x, y = problem.batch
+    objective = camber.Objective(problem.model, LOSS, (x.to_sparse(), y), micro_batch=40)
+    assert_near(
+        flat(camber.collect(objective, camber.SampleGradients()), 1), problem.sample_gradients
+    )

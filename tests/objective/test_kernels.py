@@ -139,3 +139,25 @@ def test_sound_functions_pass(dtype):
     smooth.model.to(dtype)
     smooth.batch = smooth.batch[0].to(dtype), smooth.batch[1]
     assert_near(camber.Hessian(smooth.objective()).to_dense(), expected, 1e-5)
+
+
+def test_layer_norm_under_a_derivative_in_the_forward_pass():
+    def run(self, x):
+        x = x.clone().requires_grad_()
+        return torch.autograd.grad(self.body(x).sum(), x, create_graph=True)[0]
+
+    body = nn.Sequential(nn.Linear(4, 5), nn.LayerNorm(5), nn.Tanh(), nn.Linear(5, 1, bias=False))
+    problem = Problem(Net(run, body=body).double(), nn.CrossEntropyLoss(), classification())
+    assert_near(camber.Hessian(problem.objective()).to_dense(), problem.hessian, 1e-6)
+
+
+def test_group_norm_behind_a_frozen_convolution():
+    layers = nn.Conv2d(3, 16, 3), nn.GroupNorm(4, 16), nn.AdaptiveMaxPool2d(1), nn.Conv2d(16, 3, 1)
+    model = nn.Sequential(*layers, nn.Flatten())
+    model[0].requires_grad_(False)
+    problem = Problem(
+        model, nn.CrossEntropyLoss(), (torch.randn(64, 3, 32, 32), torch.randint(3, (64,)))
+    )
+    assert_near(
+        flat(camber.collect(problem.objective(), camber.Gradient())), problem.gradient(), 1e-4
+    )

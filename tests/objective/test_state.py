@@ -159,3 +159,28 @@ def test_graphs_and_models_are_freed_without_the_collector():
     del problem
     gc.collect()
     assert model() is None
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_traced_model():
+    problem = Problem(mlp(), nn.CrossEntropyLoss(), classification())
+    objective = camber.Objective(
+        torch.jit.trace(problem.model, problem.batch[0]), problem.loss, problem.batch
+    )
+    assert_near(flat(camber.collect(objective, camber.DiagGGN())), problem.ggn.diagonal())
+
+
+def test_a_forward_pass_that_overwrites_a_weight_is_undone_and_refused():
+    def run(self, x):
+        self.body[0].weight.data = self.body[0].weight.data.renorm(2, 0, 0.1)
+        return self.body(x)
+
+    problem = Problem(Net(run, body=mlp()), nn.CrossEntropyLoss(), classification())
+    before = state(problem.model)
+    with pytest.raises(camber.CamberError, match=r"overwrites body\.0\.weight"):
+        camber.collect(problem.objective(), camber.Gradient())
+    assert state(problem.model) == before
+    problem.run()
+    assert_near(
+        flat(camber.collect(problem.objective(), camber.Gradient())), problem.gradient(), 1e-5
+    )

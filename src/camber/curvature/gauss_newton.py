@@ -9,12 +9,13 @@ from torch import Tensor
 
 from camber.base.errors import require_choice, require_count
 from camber.curvature.jacobian import Linearization
-from camber.curvature.operator import CurvatureOperator, Product, Tensors
+from camber.curvature.operator import CurvatureOperator, Product
 from camber.objective.evaluation import Piece
 from camber.objective.losses.base import BatchLoss
 from camber.objective.losses.given import refuse_curvature
 from camber.objective.objective import Objective
 from camber.objective.ranks import Tally
+from camber.objective.second_order import Tensors
 from camber.objective.sweep import Sweep
 
 Middle = Callable[[Tensor], Tensor]

@@ -3,13 +3,10 @@
 import torch
 from torch import Tensor
 
-from camber.base.errors import CamberError
-from camber.curvature.operator import CurvatureOperator, GradientGraph, Product, Tensors, by_name
+from camber.curvature.operator import CurvatureOperator, Product, by_name
 from camber.objective.evaluation import Piece
-from camber.objective.experiments import remember
-from camber.objective.nodes import kind
 from camber.objective.objective import Objective
-from camber.objective.precision import noise_like, widened
+from camber.objective.second_order import GradientGraph
 from camber.objective.sweep import Sweep
 
 
@@ -39,37 +36,6 @@ class Hessian(CurvatureOperator):
 
 
 def _prepare(sweep: Sweep, piece: Piece) -> Product:
-    sweep.check_derivatives(piece, second=True)
     graph = GradientGraph(*piece.loss.start(differentiable=True), sweep.parameters)
-    kinds = frozenset(map(kind, piece.graph))
-    remember(piece.facts, ("symmetry", kinds), lambda: _check_symmetry(sweep, graph, kinds))
+    sweep.check_second_derivatives(piece, graph)
     return lambda vector, wanted: graph.derivative(vector, list(wanted.values()))
-
-
-def _check_symmetry(sweep: Sweep, graph: GradientGraph, kinds: frozenset[str]) -> None:
-    """⟨v, Hu⟩ = ⟨u, Hv⟩ at v = Hu, which exposes most kernels with a wrong second derivative."""
-
-    def times(vector: Tensors) -> Tensors:
-        parts = zip(vector.items(), graph.derivative(vector, sweep.leaves), strict=True)
-        return {name: torch.zeros_like(x) if part is None else part for (name, x), part in parts}
-
-    def inner(first: Tensors, second: Tensors) -> float:
-        return sum(float((widened(first[name]) * second[name]).sum()) for name in first)
-
-    generator = torch.Generator().manual_seed(0)
-    u = {name: noise_like(parameter, generator) for name, parameter in sweep.parameters.items()}
-    v = times(u)
-    largest = max((float(part.abs().max()) for part in v.values() if part.numel()), default=0)
-    if not 0 < largest < float("inf"):
-        return
-    unit = {name: part / largest for name, part in v.items()}
-    dtypes = [sweep.autocast, *(leaf.dtype for leaf in sweep.leaves)]
-    tolerance = max(1e-4, *(3 * torch.finfo(dtype).eps ** 0.5 for dtype in dtypes if dtype))
-    expected, back = inner(unit, v), times(unit)
-    if abs(inner(u, back) - expected) > tolerance * (expected + inner(back, back) ** 0.5):
-        suspects = [name for name in kinds if "custom" in name] or kinds - {"AccumulateGrad"}
-        raise CamberError(
-            "Autograd's Hessian of this model is not symmetric, so some backward is not the "
-            "derivative of its forward, or a hook changes gradients. The operations in question "
-            f"are: {', '.join(sorted(suspects))}."
-        )

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from camber.curvature.cache import GraphCache
-from camber.curvature.operator import GradientGraph, RunningSum, Tensors, by_name, require_finite
+from camber.curvature.operator import RunningSum, by_name, require_finite
 from camber.linalg.operator import Operator
 from camber.objective.bilinear import hold_fixed
 from camber.objective.evaluation import Piece
@@ -13,6 +13,7 @@ from camber.objective.losses.general import as_one_tensor
 from camber.objective.nodes import pull_back, walk
 from camber.objective.objective import Objective
 from camber.objective.ranks import Sums
+from camber.objective.second_order import GradientGraph, Tensors
 from camber.objective.sweep import Sweep
 
 

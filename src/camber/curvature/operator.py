@@ -7,7 +7,6 @@ from typing import Any
 import array_api_compat.torch as xp
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
 from camber.base.errors import CamberError
 from camber.curvature.cache import GraphCache
@@ -15,28 +14,12 @@ from camber.linalg.layout import Layout
 from camber.linalg.operator import Operator
 from camber.objective.data import Data
 from camber.objective.evaluation import Piece
-from camber.objective.nodes import pull_back
 from camber.objective.ranks import Sums, Tally
+from camber.objective.second_order import Tensors
 from camber.objective.sweep import Sweep
 
-Tensors = dict[str, Tensor]
 Product = Callable[[Tensors, Tensors], Sequence[Tensor | None]]
 """One piece's share of a product: (the vector by name, the parameters of the rows) -> the rows."""
-
-
-class GradientGraph:
-    """The graph of a gradient, through which ⟨gradient, vector⟩ is differentiated."""
-
-    def __init__(self, root: Tensor, cotangent: Tensor, parameters: Tensors) -> None:
-        found = pull_back([root], list(parameters.values()), [cotangent], create_graph=True)
-        self.edges = {  # edges, so that the gradient's values are not held
-            name: get_gradient_edge(gradient)
-            for name, gradient in zip(parameters, found, strict=True)
-            if gradient is not None and gradient.requires_grad
-        }
-
-    def derivative(self, vector: Tensors, inputs: Sequence[Tensor]) -> list[Tensor | None]:
-        return pull_back([self.edges.get(name) for name in vector], inputs, list(vector.values()))
 
 
 def by_name(columns: Tensor, layout: Layout) -> list[Tensors]:

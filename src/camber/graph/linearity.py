@@ -1,7 +1,7 @@
 """The parameters in which the output is piecewise linear. Their Hessian block is the GGN's."""
 
 from camber.graph.routes import Router
-from camber.objective.nodes import REARRANGEMENTS, Node, kind
+from camber.objective.nodes import REARRANGEMENTS, Node, is_complex, kind
 
 _PIECEWISE_LINEAR = REARRANGEMENTS | {
     "Add", "Sub", "Rsub", "Neg", "Sum", "Mean", "Cumsum", "Cat", "Stack", "Split", "SplitWithSizes",
@@ -30,6 +30,8 @@ _AFFINE_AFTER_NORMALISING = ("NativeLayerNorm", "NativeGroupNorm")
 def _curved(node: Node, inputs: list[int]) -> int:
     """Those of the parameters behind the inputs (as bit sets) in which the node is curved."""
     name = kind(node)
+    if is_complex(node):
+        return _union(inputs)
     if name in _PIECEWISE_LINEAR or name.startswith(_LINEAR_FAMILIES):
         return 0
     if name in _AFFINE_AFTER_NORMALISING or (

@@ -41,7 +41,7 @@ class _Grouping:
         self.valid = None if valid is None else valid.to(self.like.device)
 
     def __call__(self, tensor: Tensor, axes: int = 1) -> Tensor:
-        tensor = tensor.detach()
+        tensor = tensor.detach() if tensor.layout == torch.strided else tensor.to_dense()
         if tensor.is_floating_point():
             tensor = tensor.to(self.like.dtype)
         if self.ownership is not None:

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,11 +11,20 @@ from torch import Tensor
 from camber.graph import views
 from camber.graph.ownership import Ownership, Rows, find_owners, row_count
 from camber.graph.place import Place, stand_in
+from camber.graph.routing import routed_inputs
 from camber.graph.rules import RULES, Use
 from camber.graph.rules.broadcast import Broadcast
 from camber.objective.evaluation import Piece
 from camber.objective.experiments import remember
-from camber.objective.nodes import RESHAPES, Node, is_custom, kind, output_shape, signature
+from camber.objective.nodes import (
+    RESHAPES,
+    Node,
+    is_complex,
+    is_custom,
+    kind,
+    output_shape,
+    signature,
+)
 
 _DEEPEST = 16
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Where")
@@ -30,10 +40,6 @@ _SETTINGS = (
     "split_sizes",
     "training",
 )
-_MOVES_ROWS_BY_DATA = (
-    "Index", "Gather", "Scatter", "Sort", "Topk", "MaskedSelect", "Take", "Put", "Pack",
-    "Embedding", "Sparse", "RepeatInterleave", "(custom)",
-)  # fmt: skip
 
 
 @dataclass
@@ -64,6 +70,16 @@ Route = list[Direct | Through]
 
 class NoRoute(Exception):
     """The parameter takes the general path. The message says why."""
+
+
+def _reachable(starts: Iterable[Node], following: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    pending, found = list(starts), set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in found:
+            found.add(node)
+            pending += following(node)
+    return found
 
 
 class Router:
@@ -119,6 +135,8 @@ class Router:
         for node, position, taken in self.consumers[source]:
             if taken != output:
                 continue
+            if is_complex(node):
+                raise NoRoute(f"{kind(node)} is complex")
             outputs = {index for _, _, index in self.consumers.get(node, ())} or {0}
             replayed = {index: views.replay(node, operand, index) for index in outputs}
             if all(view is not None for view in replayed.values()):
@@ -186,37 +204,21 @@ class Router:
             questions, find_owners(self.piece, questions) if questions else (), strict=True
         ):
             self._owners[rows] = found
-            regular = found is None or (found.index is None and found.certain)
-            if regular and rows[0] not in self._before_routing:
+            # That rows are mixed is always safe to assume: it leads to a slower, exact way.
+            regular = found is not None and found.index is None and found.certain
+            if found is None or (regular and rows[0] not in self._before_routing):
                 self._known[self._key(rows)] = found
 
     @cached_property
     def _activations(self) -> set[Node]:
         """The nodes whose output is known to differ from sample to sample."""
-        pending = [node for (node, _), found in self._owners.items() if found and found.certain]
-        found: set[Node] = set()
-        while pending:
-            node = pending.pop()
-            if node not in found:
-                found.add(node)
-                pending += [consumer for consumer, _, _ in self.consumers.get(node, ())]
-        return found
+        separate = (node for (node, _), found in self._owners.items() if found and found.certain)
+        return _reachable(separate, lambda node: (use[0] for use in self.consumers.get(node, ())))
 
     @cached_property
     def _before_routing(self) -> set[Node]:
         """The nodes whose rows may reach the output in an order that the data decides."""
-        routing = [node for node in self.graph if self._routes_by_data(node)]
-        pending = [source for node in routing for source, _ in self.graph[node]]
-        found: set[Node] = set()
-        while pending:
-            node = pending.pop()
-            if node is not None and node not in found:
-                found.add(node)
-                pending += [source for source, _ in self.graph[node]]
-        return found
-
-    def _routes_by_data(self, node: Node) -> bool:
-        constant = [source is None for source, _ in self.graph[node]]
-        if kind(node) in ("Mm", "Bmm"):  # a constant matrix may be a one-hot dispatch
-            return constant[0] or (kind(node) == "Bmm" and constant[1])
-        return any(word in kind(node) for word in _MOVES_ROWS_BY_DATA) and "Pool" not in kind(node)
+        routed = (
+            s for node in self.graph for s in routed_inputs(self.graph, node, self.piece.samples)
+        )
+        return _reachable(routed, lambda node: (source for source, _ in self.graph[node]))

@@ -59,16 +59,26 @@ def length(leaf: Any) -> int | None:
     return len(leaf) if has_rows else None
 
 
-def count_samples(batch: Batch) -> int | None:
+def lengths(batch: Batch) -> list[int]:
+    return [size for size in map(length, leaves(batch)) if size is not None]
+
+
+def is_regular(sizes: list[int]) -> bool:
+    """Whether all arrays hold the first one's samples, some perhaps folded, as flat labels are."""
+    return not sizes or sizes[0] == 0 or all(size % sizes[0] == 0 for size in sizes)
+
+
+def count_samples(batch: Batch, outputs: Any = None) -> int | None:
     """The length of axis 0, or `None` for a batch without arrays.
 
-    Where the arrays differ, it is the length that the others fold (as flattened labels do), or
-    else the commonest one. Experiments check that choice before a batch is cut or split by sample.
+    In an irregular batch (graphs, ragged bags) it is the length that the `outputs` share with an
+    array, or else the commonest one. Experiments check that before a batch is cut.
     """
-    lengths = [size for size in map(length, leaves(batch)) if size is not None]
-    if not lengths or lengths[0] == 0 or all(size % lengths[0] == 0 for size in lengths):
-        return lengths[0] if lengths else None
-    return Counter(reversed(lengths)).most_common(1)[0][0]
+    sizes = lengths(batch)
+    if is_regular(sizes):
+        return sizes[0] if sizes else None
+    shared = [size for size in lengths(outputs) if size in sizes]
+    return shared[0] if shared else Counter(reversed(sizes)).most_common(1)[0][0]
 
 
 def take(tree: Batch, samples: int, index: slice | list[int]) -> Batch:
@@ -79,10 +89,14 @@ def take(tree: Batch, samples: int, index: slice | list[int]) -> Batch:
         if not size or size % samples:
             return leaf
         fold = size // samples
-        if isinstance(index, slice):
-            start, stop, _ = index.indices(samples)
-            return leaf[start * fold : stop * fold]
-        rows = [sample * fold + row for sample in index for row in range(fold)]
+        is_sparse = isinstance(leaf, Tensor) and leaf.layout != torch.strided
+        chosen = range(samples)[index] if isinstance(index, slice) else index
+        if isinstance(chosen, range) and not is_sparse:
+            return leaf[chosen.start * fold : chosen.stop * fold]
+        rows = [sample * fold + row for sample in chosen for row in range(fold)]
+        if is_sparse:
+            picked = leaf.to_sparse_coo().index_select(0, torch.tensor(rows, device=leaf.device))
+            return picked.coalesce().to_sparse(layout=leaf.layout)
         return [leaf[row] for row in rows] if _is_text(leaf) else leaf[rows]
 
     return map_leaves(part, tree)
@@ -111,6 +125,10 @@ def on_device(batch: Batch, device: torch.device) -> Batch:
         return leaf.to(device) if hasattr(leaf, "to") else leaf
 
     return map_leaves(move, batch)
+
+
+def detached(tree: Batch) -> Batch:
+    return map_leaves(lambda x: x.detach() if isinstance(x, Tensor) else x, tree)
 
 
 def private_copy(batch: Batch) -> Batch:

@@ -1,28 +1,31 @@
 """Running the model and the loss on some samples."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from camber.base.errors import CamberError
 from camber.objective import batches, parameters
 from camber.objective.batches import Batch
 from camber.objective.channels_last import with_channels_last
+from camber.objective.forward import run_forward
 from camber.objective.isolation import RandomState, isolated
+from camber.objective.kernels import unfused_layer_norm
 from camber.objective.losses.base import BatchLoss
-from camber.objective.losses.causal import CausalLMLoss
 from camber.objective.losses.general import GeneralLoss
 from camber.objective.losses.given import GivenLoss
+from camber.objective.losses.links import find_link
 from camber.objective.losses.recognition import Recorder, is_bare, trace_rows
 from camber.objective.nodes import Graph, depends_on, walk
 from camber.objective.padding import noting_masks
 from camber.objective.precision import summing_dtype
-from camber.objective.substitutes import Substitutes, Substitution, differentiable
+from camber.objective.substitutes import Substitutes, differentiable
 
 if TYPE_CHECKING:
     from camber.objective.objective import Objective
@@ -72,30 +75,12 @@ class Piece:
         return torch.Generator().manual_seed(self.seed ^ 0x5BD1E995)
 
 
-def _logits(output: Any) -> Any:
-    logits = getattr(output, "logits", None)
-    return logits if isinstance(logits, Tensor) else output
+class _TakesDerivatives(Exception):
+    """The model differentiates within its forward pass, as a physics-informed network does."""
 
 
-def _default_forward(model: nn.Module, batch: Batch) -> tuple[Any, Any]:
-    if isinstance(batch, Mapping):
-        keywords = {key: value for key, value in batch.items() if key != "labels"}
-        return _logits(model(**keywords)), batch.get("labels")
-    if isinstance(batch, tuple | list) and len(batch) == 2:
-        return _logits(model(batch[0])), batch[1]
-    form = type(batch).__name__ + (f" of {len(batch)}" if isinstance(batch, tuple | list) else "")
-    raise CamberError(
-        f"A batch is a {form}, and neither (x, y) nor a mapping. Say how to run it with "
-        "forward=lambda model, batch: (output, target)."
-    )
-
-
-def _default_loss(model: nn.Module, batch: Batch) -> Any:
-    if isinstance(batch, Mapping):
-        result = model(**batch)
-    else:
-        result = model(*batch) if isinstance(batch, tuple | list) else model(batch)
-    return getattr(result, "loss", result)
+def _interrupt(*args: Any, **kwargs: Any) -> None:
+    raise _TakesDerivatives
 
 
 class Evaluator:
@@ -114,7 +99,9 @@ class Evaluator:
         self.kernels: Substitutes = {}
         self.parameters = parameters.look_up(objective.model, objective.layout)
         self.leaves = list(self.parameters.values())
-        self.device = next(objective.model.parameters()).device
+        self._all_parameters = dict(objective.model.named_parameters())
+        self._takes_derivatives = False
+        self.device = next(iter(self._all_parameters.values())).device
         self.dtype = summing_dtype(parameter.dtype for parameter in self.leaves)
         self.modules = [m for m in (objective.model, objective.loss) if isinstance(m, nn.Module)]
         kind = self.device.type
@@ -133,45 +120,42 @@ class Evaluator:
 
     def forward(self, batch: Batch) -> tuple[Any, Any]:
         """The output and the target, or the loss and `None`. Call it within `running`."""
-        model, loss, forward = self.objective.model, self.objective.loss, self.objective.forward
+        objective = self.objective
         batch = batches.private_copy(batches.on_device(batch, self.device))
-        if loss is None:
-            value = (forward or _default_loss)(model, batch)
-            is_pair = isinstance(value, tuple) and len(value) == 2 and value[1] is None
-            return value if is_pair else (value, None)
-        result = (forward or _default_forward)(model, batch)
-        if not isinstance(result, tuple | list) or len(result) != 2:
-            raise CamberError(
-                f"`forward` must return (output, target), not a {type(result).__name__}. If it "
-                "returns the loss itself, pass loss=None."
-            )
-        takes_tensor = isinstance(loss, CausalLMLoss) or type(loss).__module__.startswith("torch.")
-        if takes_tensor and result[1] is None:
-            raise CamberError("The batch has no target. A mapping holds it under the key `labels`.")
-        return _logits(result[0]) if takes_tensor else result[0], result[1]
+        with parameters.guarded(self._all_parameters):
+            return run_forward(objective.model, objective.loss, objective.forward, batch)
 
     def piece(self, batch: Batch, seed: int, *, channels_last: bool = False) -> Piece:
         """The graph of the loss of these samples."""
-        recorder = Recorder()
+        with suppress(_TakesDerivatives):
+            return self._piece(batch, seed, channels_last)
+        # Every derivative that camber takes is then one order higher.
+        self.twice = self._takes_derivatives = True
+        return self._piece(batch, seed, channels_last)
+
+    def _piece(self, batch: Batch, seed: int, channels_last: bool) -> Piece:
+        recorder, model = Recorder(), self.objective.model
         extra = with_channels_last(self.kernels) if channels_last else dict(self.kernels)
+        if self._takes_derivatives:
+            extra[F.layer_norm] = unfused_layer_norm
+        else:
+            extra[torch.autograd.grad] = _interrupt
         if self.objective.loss is None:
             extra |= recorder.substitutes()
         masks: list[Tensor] = []
-        noting = (
-            noting_masks(self.objective.model, batch, masks) if self.finds_masks else ExitStack()
-        )
+        noting = noting_masks(model, batch, masks) if self.finds_masks else ExitStack()
         with self.running(seed, extra), noting:
             state = RandomState([self.device])
             outputs, target = self.forward(batch)
             random, buffers = state.has_advanced(), self._buffers()
-            samples = batches.count_samples(batch) or batches.count_samples(outputs) or 1
+        samples = batches.count_samples(batch, outputs) or batches.count_samples(outputs) or 1
         if self.objective.loss is None:
             loss, weighed = self._given_loss(outputs, samples, recorder)
         else:
             loss, weighed = self.loss_of(outputs, target, samples, seed)
-        return Piece(
-            loss, outputs, batch, seed, channels_last, weighed, random, masks, buffers=buffers
-        )
+        piece = Piece(loss, outputs, batch, seed, channels_last, weighed, random, masks)
+        piece.buffers = buffers
+        return piece
 
     def _buffers(self) -> list[tuple[nn.Module, str, Tensor]] | None:
         if not self.objective.is_step:
@@ -194,11 +178,12 @@ class Evaluator:
         recorder, loss = Recorder(), self.objective.loss
         assert loss is not None
         with ExitStack() as stack:
-            if is_bare(loss):
-                stack.enter_context(Substitution(recorder.substitutes()))
-            else:  # the GGN needs the loss's Hessian, even where it does not need the model's
+            if not is_bare(
+                loss
+            ):  # the GGN needs the loss's Hessian, even where it does not need the model's
                 stack.enter_context(self.running(seed))
-                stack.enter_context(differentiable(twice=True, extra=recorder.substitutes()))
+                stack.enter_context(differentiable(twice=True))
+            stack.enter_context(recorder)
             value = loss(outputs, target)
         if not isinstance(value, Tensor) or value.numel() != 1:
             found = (
@@ -231,6 +216,14 @@ class Evaluator:
                 "The loss writes to the model's output in place, so there is no output left to "
                 "differentiate it at. Use an operation that makes a new tensor there."
             )
+
+        def general() -> GeneralLoss:
+            loss = GeneralLoss(
+                evaluate, outputs, target, samples, value, recorder.weight(), self.leaves
+            )
+            loss.link = find_link(loss.output, recorder.called)
+            return loss
+
         source = recorder.source_of(value)
         if source is not None and isinstance(outputs, Tensor):
             known, others = source
@@ -241,9 +234,10 @@ class Evaluator:
             if rearranged:
                 known.samples, known.owner = samples, owner
                 known.bypass = any(depends_on(other, self.leaves) for other in others)
-                return known, True
-        hint = recorder.weight()
-        return GeneralLoss(evaluate, outputs, target, samples, value, hint, self.leaves), False
+                if not recorder.only_rearranged:  # its weights or targets may depend on the batch
+                    known.as_function = general()
+                return known, recorder.only_rearranged
+        return general(), False
 
     def penalty(self) -> Tensor | None:
         """The penalty, with its graph."""

@@ -26,6 +26,9 @@ from camber.objective.weighting import Weighting, evaluation_mode, totals_agree
 
 _MOST_REMEMBERED = 256
 _SETTINGS = (bool, int, float, str, type(None))
+_UNEXPLAINED = (
+    "the output for one sample changes with the others, or its rows are not in sample order"
+)
 _AXES = ("dim", "dim0", "dim1", "dims", "training")
 
 
@@ -97,7 +100,7 @@ class Experiments:
         table = _records.setdefault(evaluator.objective.model, {})
         self._record = remember(table, (description, samples, form), _Record)
         self.findings = self._record.latest
-        self._fresh = not self.findings
+        self._fresh, self._telling = not self.findings, True
 
     def confirm(self, piece: Piece) -> bool:
         """Whether the findings belong to this graph. If not, the right ones take their place."""
@@ -113,34 +116,42 @@ class Experiments:
         return remember(self.findings, key, lambda: self._survey(min(3, largest, self.samples)))
 
     def coupling(self, window: int) -> str | None:
-        """Why samples affect each other, if they do. Runs the first `window` samples."""
-        return remember(self.findings, ("coupling", window), lambda: self._coupling(window))
+        """Why samples affect each other, if they do. Runs `window` samples at once."""
+        return self._find(("coupling", window), lambda: self._coupling(window))
 
     def obstacle(self, window: int, size: int, weighting: Weighting, survey: Survey) -> str | None:
         """Why pieces of `size` samples give other values than the batch, if they do."""
         if survey.scalar:
-            return remember(
-                self.findings, ("scalar", window), lambda: self._scalar_obstacle(window, weighting)
-            )
-        return self.coupling(window) or remember(
-            self.findings, ("cut", window, size), lambda: self._obstacle(window, size, survey)
+            return self._find(("scalar", window), lambda: self._scalar_obstacle(window, weighting))
+        coupling = self.coupling(window)
+        return coupling or self._find(
+            ("cut", window, size), lambda: self._obstacle(window, size, survey)
         )
+
+    def _find(self, key: Any, experiment: Callable[[], str | None]) -> str | None:
+        """A batch of equal samples, such as a dummy, shows nothing about other batches."""
+        found = remember(self.findings, key, experiment)
+        if not self._telling:
+            del self.findings[key]
+        return found
 
     def suits_channels_last(self, window: int) -> bool:
         return remember(self.findings, "channels_last", lambda: self._suits_channels_last(window))
 
-    def _first(self, count: int) -> Batch:
-        return batches.take(self.batch, self.samples, slice(0, count))
+    def _some(self, count: int) -> Batch:
+        """Samples from all over the batch, as neighbours may be copies of each other."""
+        if count == self.samples:
+            return self.batch
+        spread = [n * (self.samples - 1) // max(count - 1, 1) for n in range(count)]
+        return batches.take(self.batch, self.samples, spread)
 
     def _survey(self, count: int) -> Survey:
         try:
             size, piece = self._graph_bytes(count)
         except CamberError:
             raise
-        except (
-            Exception
-        ) as error:  # the model needs its whole batch, which will show any true fault
-            return Survey(failure=f"the model raises {type(error).__name__} on a part of a batch")
+        except Exception as error:  # it needs its whole batch, which will show any true fault
+            return Survey(failure=_raises(error))
         per_sample = size // count
         if count > 2:  # the slope leaves out what all samples share
             per_sample = max(size - self._graph_bytes(count - 1)[0], 0) or per_sample
@@ -164,7 +175,7 @@ class Experiments:
         evaluator = Evaluator(self.evaluator.objective, twice=True)
         evaluator.autocast = self.evaluator.autocast
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            piece = evaluator.piece(self._first(count), 0)
+            piece = evaluator.piece(self._some(count), 0)
         for parameter in evaluator.objective.model.parameters():
             sizes.pop(parameter.untyped_storage().data_ptr(), None)
         return sum(sizes.values()), piece
@@ -193,8 +204,12 @@ class Experiments:
         """Replaces half of the samples. Shapes stay, and with them any dropout masks."""
         if window < 2:
             return None
-        batch = self._first(window)
-        halves = [list(range(0, window, 2)), list(range(window // 2, window))]
+        batch, middle, model = self._some(window), window // 2, self.evaluator.objective.model
+        orders = [  # each keeps the order, as packed sequences need
+            [min(n, middle - 1) for n in range(window)],
+            [max(n, middle) for n in range(window)],
+            [n - n % 2 for n in range(window)],
+        ]
         with self._generic_weights():
             try:
                 before = self._run(batch)
@@ -202,15 +217,26 @@ class Experiments:
                 if window == self.samples:
                     raise
                 return self._coupling(self.samples)  # the model needs its whole batch
-            for kept in halves:
-                order = [n if n in kept else kept[-1] for n in range(window)]
-                after = self._run(batches.take(batch, window, order))
-                if not self._matches(*(batches.take(x, window, kept) for x in (before, after))):
-                    return _name_coupling(self.evaluator.objective.model)
+            self._telling = False
+            for order in orders:
+                try:
+                    after = self._run(batches.take(batch, window, order))
+                except Exception:  # it is then not cut, and gₙ is exact whatever the coupling
+                    self._telling = True
+                    return _batch_statistics(model)
+                self._telling |= not self._matches(before[:1], after[:1])
+                kept = [n for n, source in enumerate(order) if n == source]
+                if not self._matches(
+                    *_common_part(*(batches.take(x, window, kept) for x in (before, after)))
+                ):
+                    self._telling = True
+                    if not batches.is_regular(batches.lengths(batch)):  # replacing garbled it
+                        return _batch_statistics(model)
+                    return _batch_statistics(model) or _UNEXPLAINED
         return None
 
     def _obstacle(self, window: int, size: int, survey: Survey) -> str | None:
-        batch, size = self._first(window), min(size, max(window // 2, 1))
+        batch, size = self._some(window), min(size, max(window // 2, 1))
         with self._generic_weights(), ExitStack() as stack:
             if survey.random:  # masks follow the shape, so they would differ
                 stack.enter_context(evaluation_mode(self.evaluator.objective.model))
@@ -223,12 +249,10 @@ class Experiments:
                 try:
                     part = self._run(batches.take(batch, window, cut))
                 except Exception as error:
-                    return f"the model raises {type(error).__name__} on a part of a batch"
+                    return _raises(error)
                 same_shapes = batches.shapes(expected) == batches.shapes(part)
                 if not (same_shapes if random else self._matches(expected, part, self._slack())):
-                    return (
-                        "a part of a batch gives other outputs than the same samples in the whole"
-                    )
+                    return "a part of a batch gives other outputs than it does in the whole"
         return None
 
     def _slack(self) -> float:
@@ -236,21 +260,25 @@ class Experiments:
         return 1 if self.evaluator.device.type == "cpu" else 64
 
     def _scalar_obstacle(self, window: int, weighting: Weighting) -> str | None:
-        totals = []
-        for cut in (slice(0, window), slice(0, window // 2), slice(window // 2, window)):
-            try:
-                piece = self.evaluator.piece(batches.take(self.batch, self.samples, cut), 0)
-            except Exception as error:
-                return f"the model raises {type(error).__name__} on a part of a batch"
+        batch = self._some(window)
+
+        def total(cut: slice) -> Tensor:
+            piece = self.evaluator.piece(batches.take(batch, window, cut), 0)
             if not piece.weighed:
                 weighting.weigh(piece)
-            totals.append(piece.loss.total)
-        if totals_agree(totals[0], totals[1:], self.evaluator.leaves):
-            return None
-        return "the loss of a batch is not the sum of its parts"
+            return piece.loss.total
+
+        for middle in {1, window // 2}:
+            try:
+                whole, *parts = map(total, (slice(None), slice(middle), slice(middle, None)))
+            except Exception as error:
+                return _raises(error)
+            if not totals_agree(whole, parts, self.evaluator.leaves):
+                return "the loss of a batch is not the sum of its parts"
+        return None
 
     def _suits_channels_last(self, window: int) -> bool:
-        batch = self._first(window)
+        batch = self._some(window)
         with self._generic_weights():
             plain = self._run(batch)
             try:
@@ -259,8 +287,26 @@ class Experiments:
                 return False  # the model relies on the usual strides, and keeps them
 
 
-def _name_coupling(model: nn.Module) -> str:
-    """The likely cause. The experiment decides; module types only help to word it."""
+def _raises(error: Exception) -> str:
+    return f"the model raises {type(error).__name__} on a part of a batch"
+
+
+def _common_part(first: list[Tensor], second: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """Outputs that are padded to the batch's longest sequence, cut to one length."""
+    if [tensor.ndim for tensor in first] != [tensor.ndim for tensor in second]:
+        return first, second
+    pairs = zip(first, second, strict=True)
+    crops = [
+        (slice(None), *map(slice, map(min, a.shape[1:], b.shape[1:])))[: a.ndim] for a, b in pairs
+    ]
+    one, other = (
+        [t[crop] for t, crop in zip(side, crops, strict=True)] for side in (first, second)
+    )
+    return one, other
+
+
+def _batch_statistics(model: nn.Module) -> str | None:
+    """The likely cause of a coupling. Module types decide only where no experiment can."""
     for name, module in model.named_modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm) and (
             module.training or module.running_mean is None
@@ -269,4 +315,4 @@ def _name_coupling(model: nn.Module) -> str:
                 f"{type(module).__name__} {name!r} normalises with the statistics of the batch "
                 "(BatchNorm in training mode; model.eval() ends that)"
             )
-    return "the output for one sample changes with the others, or its rows are not in sample order"
+    return None

@@ -100,7 +100,7 @@ def isolated(*roots: nn.Module, seed: int | None = None) -> Iterator[None]:
 
 def _snapshot(module: nn.Module) -> list[tuple[dict[str, Any], dict[str, Any]]]:
     attributes = vars(module)
-    tables = [attributes, *(attributes[name] for name in _REGISTRIES)]
+    tables = [attributes, *(attributes.get(name) for name in _REGISTRIES)]
     return [(table, table.copy()) for table in tables if isinstance(table, dict)]
 
 

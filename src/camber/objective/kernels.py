@@ -100,6 +100,26 @@ def instance_norm(
     return output if bias is None else output + bias.view(shape)
 
 
+def unfused_layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """The fused kernel's third derivative is wrong."""
+    axes = list(range(-len(normalized_shape), 0))
+    centred = input - input.mean(axes, keepdim=True)
+    output = centred * (centred.square().mean(axes, keepdim=True) + eps).rsqrt()
+    output = output if weight is None else output * weight
+    return output if bias is None else output + bias
+
+
+def group_norm(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """On a channels-last input that needs no gradient, the CPU's backward crashes the process."""
+    return F.group_norm(input.contiguous(), *args, **kwargs)
+
+
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     output = F.relu6(input + 3) / 6
     return input.copy_(output) if inplace else output

@@ -36,6 +36,10 @@ def is_custom(node: Node) -> bool:
     return function is not None and not function.__module__.startswith("camber.")
 
 
+def is_complex(node: Node) -> bool:
+    return any(output.dtype.is_complex for output in node._input_metadata)
+
+
 def output_shape(node: Node, index: int = 0) -> tuple[int, ...]:
     return tuple(node._input_metadata[index].shape)
 

@@ -6,7 +6,10 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+
+from camber.objective.forward import is_encoder_decoder
 
 _NAME = "attention_mask"
 
@@ -50,3 +53,6 @@ def noting_masks(model: nn.Module, batch: Any, masks: list[Tensor]) -> Iterator[
             if _position(module) is not None:
                 stack.callback(module.register_forward_pre_hook(hook, with_kwargs=True).remove)
         yield
+    several = any(not torch.equal(mask, masks[0]) for mask in masks)
+    if masks and (several or is_encoder_decoder(model)):
+        masks[:] = [masks[0][:0]]  # which layer a mask governs is not known: this one fits none

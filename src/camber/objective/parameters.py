@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from camber.base.errors import CamberError, InvalidArgument
 from camber.linalg.layout import Layout
-from camber.objective.precision import agree, widened
+from camber.objective.precision import agree, rounding, widened
 
 
 def _resolve(model: nn.Module, selector: Any) -> list[str] | None:
@@ -84,6 +84,25 @@ def exposed(model: nn.Module, chosen: dict[str, Tensor]) -> Iterator[None]:
             parameter.grad = gradient
             if hooks:
                 parameter._backward_hooks.update(hooks)
+
+
+@contextmanager
+def guarded(named: dict[str, Any]) -> Iterator[None]:
+    """Undoes, and refuses, a forward pass that assigns other values to a parameter's `.data`."""
+    before = [parameter.data for parameter in named.values()]
+    changed = []
+    try:
+        yield
+    finally:
+        for (name, parameter), values in zip(named.items(), before, strict=True):
+            if parameter.data_ptr() != values.data_ptr():
+                changed += [] if agree(values, parameter, rounding(values.dtype)) else [name]
+                parameter.data = values
+    if changed:
+        raise CamberError(
+            f"The model's forward pass overwrites {changed[0]}. Run the model once first, so that "
+            "the constraint holds, or write it as a parametrization."
+        )
 
 
 @contextmanager

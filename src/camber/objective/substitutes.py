@@ -31,6 +31,7 @@ def _unfused(recurrence: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 _ALWAYS: Substitutes = {
     F.embedding: kernels.embedding,
     F.embedding_bag: kernels.embedding_bag,
+    F.group_norm: kernels.group_norm,
     F.instance_norm: kernels.instance_norm,
     F.ctc_loss: kernels.ctc_loss,
     F.multi_margin_loss: kernels.multi_margin_loss,

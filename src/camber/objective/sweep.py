@@ -20,9 +20,11 @@ from camber.objective.cutting import Plan
 from camber.objective.evaluation import Evaluator, Piece
 from camber.objective.experiments import Experiments, describe, remember
 from camber.objective.isolation import mix_seed, private_randomness, recording_gradients
-from camber.objective.nodes import walk
+from camber.objective.losses.recognition import is_bare
+from camber.objective.nodes import kind, walk
 from camber.objective.objective import Objective
 from camber.objective.ranks import Sums, Tally
+from camber.objective.second_order import GradientGraph, check_symmetry
 from camber.objective.weighting import Weighting
 
 
@@ -66,7 +68,7 @@ class Sweep(Evaluator):
         super().__init__(objective, twice)
         self.label, self.per_sample, self.whole = label, per_sample, whole
         self.needs_order = self.is_part = False
-        self.builds_graphs = True
+        self.builds_graphs, self._compared = True, False
         self.tally = Tally()
         self.largest_piece = 0
         self._weighting = Weighting(weakref.proxy(self))
@@ -94,6 +96,7 @@ class Sweep(Evaluator):
         if group is not None:
             sums = sums if zeros else ranks.complete(group, sums, None, self.device)
             sums = self._all_reduce(sums, failed=False)
+            self._compare_ranks()
         if not self.is_part:
             self.tally.require_data()
         return sums
@@ -110,6 +113,13 @@ class Sweep(Evaluator):
             elif group is not None and zeros is not None:
                 self._all_reduce(zeros(), failed=True)
             raise
+
+    def _compare_ranks(self) -> None:
+        """Checks, after the first pass, that an unknown loss adds up over the ranks too."""
+        if not self._compared and not is_bare(self.objective.loss):
+            with self.session():
+                self._weighting.check_ranks()
+        self._compared = True
 
     @cached_property
     def _mark(self) -> int:
@@ -163,18 +173,14 @@ class Sweep(Evaluator):
                         piece, [slice(None)], alone=self._is_alone(len(plan.cuts))
                     )
                 self._weighting.weigh(piece)
-            piece.facts, piece.coupling = experiments.findings, plan.coupling
+            piece.facts, piece.coupling = experiments.findings, plan.coupling or piece.coupling
             yield piece
             del piece
 
     def _is_alone(self, pieces: int = 1) -> bool:
         """Whether one piece is all the data."""
-        return (
-            pieces
-            == self.objective.data.batch_count()
-            == ranks.world_size(self.objective.group)
-            == 1
-        )
+        objective = self.objective
+        return pieces == objective.data.batch_count() == ranks.world_size(objective.group) == 1
 
     def _plan(self, experiments: Experiments, index: int) -> tuple[Plan, bool]:
         """How to run a batch, and whether an unknown loss has been checked on it."""
@@ -188,9 +194,7 @@ class Sweep(Evaluator):
         for cut in plan.cuts:
             with self.running(0):
                 result = self.forward(batches.take(experiments.batch, samples, cut))
-            runs.append(
-                batches.map_leaves(lambda x: x.detach() if isinstance(x, Tensor) else x, result)
-            )
+            runs.append(batches.detached(result))
             del result
         joined = batches.join(runs)
         if joined is not None:
@@ -276,6 +280,19 @@ class Sweep(Evaluator):
             ("derivatives", second, frozenset(map(type, graph))),
             lambda: check_custom_functions(graph, rerun if second else None, self.leaves),
         )
+
+    def check_second_derivatives(self, piece: Piece, graph: GradientGraph | None = None) -> None:
+        """`check_derivatives`, and the Hessian's symmetry, on the gradient's `graph` if given."""
+
+        def check() -> None:
+            found = graph or GradientGraph(*piece.loss.start(differentiable=True), self.parameters)
+            dtypes = [self.autocast, *(leaf.dtype for leaf in self.leaves)]
+            eps = max(torch.finfo(dtype).eps for dtype in dtypes if dtype)
+            check_symmetry(found, self.parameters, kinds, eps)
+
+        self.check_derivatives(piece, second=True)
+        kinds = frozenset(map(kind, piece.graph))
+        remember(piece.facts, ("symmetry", kinds), check)
 
     def checked_penalty(self) -> Tensor | None:
         """The penalty, for a job that differentiates it twice."""

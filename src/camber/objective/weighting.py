@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from camber.base.errors import CamberError
-from camber.objective import batches
+from camber.objective import batches, ranks
 from camber.objective.batches import Batch
 from camber.objective.evaluation import Evaluator, Piece
 from camber.objective.losses.general import GeneralLoss
 from camber.objective.losses.given import GivenLoss
 from camber.objective.nodes import gradients
-from camber.objective.precision import agree, rounding, widened
+from camber.objective.precision import agree, noise_like, rounding, widened
 
 _WAY_OUT = (
     'Pass reduction="sum", or reduction="mean" with weight=lambda batch: the count that the mean '
@@ -40,6 +40,9 @@ class _Part:
     arguments: Any
     batch: Batch
     rows: int
+
+    def detached(self) -> "_Part":
+        return _Part(batches.detached(self.arguments), self.batch, self.rows)
 
     def take(self, samples: int, index: slice) -> "_Part":
         rows = len(range(samples)[index]) * self.rows // samples
@@ -68,6 +71,23 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
+def _checked(piece: Piece) -> GeneralLoss | GivenLoss:
+    loss = piece.loss.as_function or piece.loss
+    assert isinstance(loss, GeneralLoss | GivenLoss)
+    return loss
+
+
+def _is_zero(loss: GeneralLoss | GivenLoss) -> bool:
+    return isinstance(loss, GeneralLoss) and bool(loss.value == 0)
+
+
+def _refuse(failure: str | None) -> None:
+    if failure is not None:
+        raise CamberError(
+            f"camber cannot tell how this loss adds up over batches: {failure}. {_WAY_OUT}"
+        )
+
+
 class Weighting:
     """The reduction and the weights of an unknown loss during the passes of one job."""
 
@@ -80,16 +100,17 @@ class Weighting:
         self.start_pass()
 
     def start_pass(self) -> None:
-        self._previous: _Part | None = None
+        self._previous: tuple[_Function, _Part] | None = None
         self._failure: str | None = None
 
     def weigh(self, piece: Piece) -> None:
         """Settles a piece's reduction and weight, by the scheme that `check` has found."""
-        loss = piece.loss
-        assert isinstance(loss, GeneralLoss | GivenLoss)
+        loss = _checked(piece)
         scheme = self.scheme or self._schemes(loss.hint)[-1]
         loss.weigh(scheme.reduction, self._weight(self._function(piece).whole, scheme, loss.hint))
-        if isinstance(loss, GeneralLoss) and self._failure is None:
+        if loss is not piece.loss:
+            piece.coupling = loss.coupling if self._failure else None
+        elif isinstance(loss, GeneralLoss) and self._failure is None:
             function, samples = self._function(piece), loss.samples  # no cycle through `loss`
             loss.sample_total = lambda n: self._total(
                 function, function.whole.take(samples, slice(n, n + 1)), scheme
@@ -100,11 +121,11 @@ class Weighting:
 
         Raises if the batch does not add up with the others, unless it is `alone`.
         """
-        loss, samples = piece.loss, piece.samples
-        assert isinstance(loss, GeneralLoss | GivenLoss)
+        loss, samples = _checked(piece), piece.samples
         if isinstance(loss, GivenLoss) and (loss.output.ndim or alone or self.trusted):
             return True
-        function = self._function(piece)
+        # A loss of zero, as a hinge gives, would fit any scheme.
+        function = self._function(piece, disturbed=self.scheme is None and _is_zero(loss))
         whole = function.whole
         if len(cuts) == 1:
             cuts = [slice(0, 1), slice(1, None)]
@@ -122,27 +143,43 @@ class Weighting:
             self.scheme = next(fits, schemes[-1])
         if not (alone or self.trusted):
             link = whole if isinstance(loss, GeneralLoss) else whole.take(samples, slice(0, 1))
-            self._check_across(function, link, piece.batch_index)
+            failure = self._failure
+            if failure is None and self._previous is not None:
+                failure = self._mismatch(function, self._previous[1].detached(), link, "batches")
+            _refuse(failure)
+            self._previous = function, link
         return passing is not None
 
-    def _check_across(self, function: _Function, part: _Part, index: int) -> None:
-        previous, failure = self._previous, self._failure
+    def _mismatch(self, function: _Function, other: _Part, own: _Part, what: str) -> str | None:
+        """Why parts of two batches do not add up, if they do not."""
         assert self.scheme is not None
-        detached = batches.map_leaves(
-            lambda x: x.detach() if isinstance(x, Tensor) else x, part.arguments
-        )
-        self._previous = _Part(detached, part.batch, part.rows)
-        if failure is None and previous is not None:
-            joined = batches.join([previous.arguments, part.arguments])
-            if joined is not None:
-                if not self._adds_up(function, [previous, part], joined, self.scheme):
-                    failure = f"batches {index - 1} and {index} together are not the sum of the two"
-            elif self.scheme == _Scheme("mean") and not (self.declared or self.objective.reduction):
-                failure = "it is a mean, and the batches differ in shape"
-        if failure is not None:
-            raise CamberError(
-                f"camber cannot tell how this loss adds up over batches: {failure}. {_WAY_OUT}"
+        joined = batches.join([other.arguments, own.arguments])
+        if joined is None:
+            guessed = self.scheme == _Scheme("mean") and not (
+                self.declared or self.objective.reduction
             )
+            return f"it is a mean, and the {what} differ in shape" if guessed else None
+        if self._adds_up(function, [other, own], joined, self.scheme):
+            return None
+        return f"on two {what} together it is not the sum of the two"
+
+    def check_ranks(self) -> None:
+        """Checks each rank's last batch against that of the rank before. All ranks must call it."""
+        group, failure = self.objective.group, None
+        last = None if self.declared else self._previous
+        sent = None
+        if last is not None:
+            arguments = batches.on_device(batches.detached(last[1].arguments), torch.device("cpu"))
+            sent = ranks.rank(group), self.scheme, _Part(arguments, None, last[1].rows)
+        earlier = [
+            item for item in ranks.gather(group, sent) if item and item[0] < ranks.rank(group)
+        ]
+        if last is not None and earlier:
+            _, scheme, other = earlier[-1]
+            other.arguments = batches.on_device(other.arguments, self.evaluator.device)
+            failure = self._mismatch(last[0], other, last[1], "ranks' batches")
+            failure = failure if scheme == self.scheme else "the ranks find different weights"
+        _refuse(next(filter(None, ranks.gather(group, failure)), None))
 
     def _schemes(self, hint: float | None) -> list[_Scheme]:
         """The candidates; the last is the default."""
@@ -153,8 +190,8 @@ class Weighting:
         hinted = [] if hint is None or weighted else [_Scheme("mean", hinted=True)]
         return [*summed, *hinted, _Scheme("mean")]
 
-    def _function(self, piece: Piece) -> _Function:
-        loss, evaluator = piece.loss, self.evaluator
+    def _function(self, piece: Piece, *, disturbed: bool = False) -> _Function:
+        loss, evaluator = _checked(piece), self.evaluator
         if isinstance(loss, GeneralLoss):
             evaluate = loss.evaluate
             rows = (
@@ -162,7 +199,11 @@ class Weighting:
                 if loss.owner is None or self.objective.reduction
                 else len(loss.output)
             )
-            whole = _Part((loss.rebuild(loss.leaf), loss.target), piece.batch, rows)
+            output = loss.leaf
+            if disturbed:
+                noise = noise_like(output, torch.Generator().manual_seed(0))
+                output = output + noise * (1 + 3 * float(output.detach().abs().max()))
+            whole = _Part((loss.rebuild(output), loss.target), piece.batch, rows)
             return _Function(lambda arguments: evaluate(*arguments), [loss.leaf], whole)
         seed = piece.seed
 

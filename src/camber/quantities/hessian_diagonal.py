@@ -65,10 +65,11 @@ class HessianDiagonalReducer(DiagonalReducer):
         super().begin(piece, reader)
         loss, sweep = piece.loss, self.job.sweep
         if sweep is not None:
-            sweep.check_derivatives(piece, second=True)
+            sweep.check_second_derivatives(piece)
         if self.per_sample:
             loss.require_no_bypass()
-        tolerated = sweep is None or sweep.objective.coupled == "approximate"
+        # A step of training cannot afford the exact diagonal of coupled samples.
+        tolerated = self.per_sample or sweep is None or sweep.objective.is_step
         # Without separate samples, products in parameter space are still exact.
         separate = loss.owner is not None and not loss.bypass and (tolerated or not piece.coupling)
         linear = separate and not isinstance(loss, GivenLoss)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,6 +28,7 @@ class BatchLoss(ABC):
         owner: (R,) the sample of each row of `output`, or `None` if rows are not one sample's.
         bypass: Whether parameters reach `total` other than through `output`.
         coupling: Why the samples affect each other through this loss, if they do.
+        as_function: The same loss as a `GeneralLoss`, if it must be checked to add up.
     """
 
     output: Tensor
@@ -38,6 +40,7 @@ class BatchLoss(ABC):
     owner: Tensor | None = None
     bypass = False
     coupling: str | None = None
+    as_function: Any = None
 
     @abstractmethod
     def gradient(self) -> Tensor:

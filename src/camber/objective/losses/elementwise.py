@@ -4,12 +4,11 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
 
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from camber.objective.losses.base import KnownLoss
-from camber.objective.nodes import REARRANGEMENTS, kind
+from camber.objective.losses.links import follows_sigmoid, ratio
 from camber.objective.precision import widened
 
 
@@ -87,23 +86,10 @@ class BinaryCrossEntropy(ElementwiseLoss):
         values = F.binary_cross_entropy(wide, self.target, reduction="none") * self.mass
         super().__init__(input, values)
 
-    def _follows_sigmoid(self) -> bool:
-        node = self.output.grad_fn
-        while node is not None and kind(node) in REARRANGEMENTS:
-            node = node.next_functions[0][0]
-        return node is not None and kind(node) == "Sigmoid"
-
     def second_derivative(self, output: Tensor) -> Tensor:
-        if self._follows_sigmoid():
+        if follows_sigmoid(self.output):
             # Between two of the sigmoid's Jacobians this is p(1 − p), the Hessian in the logit.
-            return self.mass * _ratio(1, output * (1 - output))
+            return self.mass * ratio(1, output * (1 - output))
         return self.mass * (
-            _ratio(self.target, output**2) + _ratio(1 - self.target, (1 - output) ** 2)
+            ratio(self.target, output**2) + ratio(1 - self.target, (1 - output) ** 2)
         )
-
-
-def _ratio(numerator: Tensor | int, denominator: Tensor) -> Tensor:
-    """Zero where a probability has saturated: the loss is clamped, and so flat, there."""
-    return torch.where(
-        denominator > torch.finfo(denominator.dtype).tiny ** 0.5, numerator / denominator, 0
-    )

@@ -64,6 +64,7 @@ class GeneralLoss(BlockLoss):
         self.leaf = self.output.detach().requires_grad_()
         self._local = self._value_at(self.leaf)
         self.bypass = depends_on(self._local, parameters)
+        self.link: Callable[[Tensor], Tensor] | None = None
         self.sample_total: Callable[[int], Tensor] | None = None
 
     def weigh(self, reduction: str, weight: float) -> None:
@@ -102,7 +103,8 @@ class GeneralLoss(BlockLoss):
     @cached_property
     def _differentiable_gradient(self) -> Tensor:
         check_custom_functions(walk(self._local), lambda: self._value_at(self.leaf), [self.leaf])
-        return self._slope(self._local, self.leaf, create_graph=True)
+        value = self._local if self.link is None else self._value_at(self.link(self.leaf))
+        return self._slope(value, self.leaf, create_graph=True)
 
     def hessian_times(self, tangent: Tensor) -> Tensor:
         return widened(gradients([self._differentiable_gradient], [self.leaf], [tangent])[0])

@@ -22,6 +22,18 @@ KNOWN: dict[Callable[..., Tensor], type[KnownLoss]] = {
     F.binary_cross_entropy: elementwise.BinaryCrossEntropy,
     F.binary_cross_entropy_with_logits: elementwise.BinaryCrossEntropyWithLogits,
 }
+_ELEMENTWISE = (
+    F.l1_loss,
+    F.smooth_l1_loss,
+    F.huber_loss,
+    F.soft_margin_loss,
+    F.poisson_nll_loss,
+    F.kl_div,
+)
+_REARRANGING = frozenset({
+    "__get__", "__getitem__", "__len__", "size", "dim", "view", "reshape", "flatten", "squeeze",
+    "unsqueeze", "transpose", "permute", "contiguous", "pad", "to", "float", "double", "long",
+})  # fmt: skip
 _OPTIONS = {function: set(inspect.signature(cls).parameters) for function, cls in KNOWN.items()}
 
 
@@ -31,18 +43,35 @@ def is_bare(loss: Any) -> bool:
     return type(loss) in known and not (loss._forward_hooks or loss._forward_pre_hooks)
 
 
-class Recorder:
+class Recorder(Substitution):
     """Evaluates known losses term by term, and notes each call.
 
     Attributes:
         calls: The value that the user's code got, the loss, and the call's other tensors.
+        called: Every function that was called while it was active as a context.
     """
 
     def __init__(self) -> None:
+        super().__init__({})
         self.calls: list[tuple[Tensor, KnownLoss, list[Tensor]]] = []
+        self.called: set[Any] = set()
+        self._counts: set[float] = set()
 
     def substitutes(self) -> Substitutes:
         return {function: partial(self._call, function) for function in KNOWN}
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        self.called.add(func)
+        if func in _ELEMENTWISE and (kwargs or {}).get("reduction") == "mean":
+            self._counts.add(float(torch.broadcast_shapes(args[0].shape, args[1].shape).numel()))
+        return (partial(self._call, func) if func in KNOWN else func)(*args, **(kwargs or {}))
+
+    @property
+    def only_rearranged(self) -> bool:
+        """Whether nothing but known losses computed anything."""
+        return all(f in KNOWN or getattr(f, "__name__", None) in _REARRANGING for f in self.called)
 
     def _call(
         self, function: Callable[..., Tensor], input: Tensor, target: Tensor, **options: Any
@@ -68,6 +97,7 @@ class Recorder:
     def weight(self) -> float | None:
         """What the recorded means divide by, if there are some and they agree."""
         weights = {loss.weight for _, loss, _ in self.calls if loss.reduction == "mean"}
+        weights |= self._counts
         return weights.pop() if len(weights) == 1 else None
 
 

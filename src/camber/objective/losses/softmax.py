@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from camber.objective.losses.base import Column, KnownLoss, signed_roots
-from camber.objective.precision import rounding, widened
+from camber.objective.losses.links import log_probabilities
+from camber.objective.precision import widened
 
 
 class _Gradient(torch.autograd.Function):
@@ -173,8 +174,8 @@ class NegativeLogLikelihood(CrossEntropy):
 
     @cached_property
     def scale(self) -> Tensor:
-        mass = widened(self._as_blocks(self.output.detach())).logsumexp(-1)[self.counted]
-        follows_link = bool((mass.abs() <= max(rounding(self.output.dtype), 1e-6)).all())
+        normalised = log_probabilities(self.output, 1).reshape(self.counted.shape)
+        follows_link = bool(normalised[self.counted].all())
         return self.target_weights * follows_link
 
     gradient = KnownLoss.gradient

@@ -1,0 +1,62 @@
+"""From a batch to an output and a target."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from camber.base.errors import CamberError
+from camber.objective.batches import Batch
+from camber.objective.losses.causal import CausalLMLoss
+
+
+def is_encoder_decoder(model: nn.Module) -> bool:
+    return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
+
+
+def _logits(output: Any) -> Any:
+    logits = getattr(output, "logits", None)
+    return logits if isinstance(logits, Tensor) else output
+
+
+def _default_forward(model: nn.Module, batch: Batch) -> tuple[Any, Any]:
+    if isinstance(batch, Mapping):
+        # Such a model makes its decoder's inputs from the labels.
+        needs_labels = is_encoder_decoder(model) and "decoder_input_ids" not in batch
+        keywords = {key: value for key, value in batch.items() if key != "labels" or needs_labels}
+        return _logits(model(**keywords)), batch.get("labels")
+    if isinstance(batch, tuple | list) and len(batch) == 2:
+        return _logits(model(batch[0])), batch[1]
+    form = type(batch).__name__ + (f" of {len(batch)}" if isinstance(batch, tuple | list) else "")
+    raise CamberError(
+        f"A batch is a {form}, and neither (x, y) nor a mapping. Say how to run it with "
+        "forward=lambda model, batch: (output, target)."
+    )
+
+
+def _default_loss(model: nn.Module, batch: Batch) -> Any:
+    if isinstance(batch, Mapping):
+        result = model(**batch)
+    else:
+        result = model(*batch) if isinstance(batch, tuple | list) else model(batch)
+    return getattr(result, "loss", result)
+
+
+def run_forward(
+    model: nn.Module, loss: Any, forward: Callable[[Any, Any], Any] | None, batch: Batch
+) -> tuple[Any, Any]:
+    """The output and the target; or, without a `loss`, the loss's value and `None`."""
+    if loss is None:
+        value = (forward or _default_loss)(model, batch)
+        is_pair = isinstance(value, tuple) and len(value) == 2 and value[1] is None
+        return value if is_pair else (value, None)
+    result = (forward or _default_forward)(model, batch)
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise CamberError(
+            f"`forward` must return (output, target), not a {type(result).__name__}. If it "
+            "returns the loss itself, pass loss=None."
+        )
+    takes_tensor = isinstance(loss, CausalLMLoss) or type(loss).__module__.startswith("torch.")
+    if takes_tensor and result[1] is None:
+        raise CamberError("The batch has no target. A mapping holds it under the key `labels`.")
+    return _logits(result[0]) if takes_tensor else result[0], result[1]

@@ -1,0 +1,55 @@
+"""A last log-softmax or sigmoid of the model, which counts as part of the loss in the GGN.
+
+The GGN is still split at the model's output. A link is handled by a change of the loss Hessian
+there that, between two of the link's Jacobians, gives the Hessian in the logits.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from camber.objective.nodes import REARRANGEMENTS, Node, kind
+from camber.objective.precision import rounding, widened
+
+
+def _last_nodes(output: Tensor) -> Iterator[Node]:
+    """From the output back to the last node that computes something."""
+    node: Node = output.grad_fn
+    while node is not None:
+        yield node
+        node = node.next_functions[0][0] if kind(node) in REARRANGEMENTS | {"Index"} else None
+
+
+def follows_sigmoid(output: Tensor) -> bool:
+    return any(kind(node) == "Sigmoid" for node in _last_nodes(output))
+
+
+def log_probabilities(output: Tensor, axis: int) -> Tensor:
+    """Where the entries along `axis` are a log-softmax, however that was written."""
+    dtypes = [output.dtype, *(node._input_metadata[0].dtype for node in _last_nodes(output))]
+    tolerance = max(1e-6, *map(rounding, dtypes))
+    return widened(output.detach()).logsumexp(axis).abs() <= tolerance
+
+
+def ratio(numerator: Tensor | int, denominator: Tensor) -> Tensor:
+    """Zero where a probability has saturated: the loss is clamped, and so flat, there."""
+    is_flat = denominator <= torch.finfo(denominator.dtype).tiny ** 0.5
+    return torch.where(is_flat, 0, numerator / denominator)
+
+
+def find_link(output: Tensor, called: Collection[Any]) -> Callable[[Tensor], Tensor] | None:
+    """For a loss that has `called` these functions: a map with the link's second derivative.
+
+    At the output it is the identity, to first order within the link's range.
+    """
+    if F.nll_loss in called:
+        for axis in range(1, output.ndim):
+            if bool(log_probabilities(output, axis).all()):
+                return lambda y: y.log_softmax(axis)
+    if F.binary_cross_entropy in called and follows_sigmoid(output):
+        p = output.detach()
+        return lambda y: y + ratio(0.5 - p, p * (1 - p)) * (y - p).square()
+    return None
