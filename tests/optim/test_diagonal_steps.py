@@ -78,7 +78,7 @@ PEERS = [
     ({"preconditioner": "adagrad", "momentum": 0}, torch.optim.Adagrad, {}),
     ({"preconditioner": "rmsprop", "momentum": 0}, torch.optim.RMSprop, {}),
     (
-        {"preconditioner": "rmsprop", "momentum": 0.9},
+        {"preconditioner": "rmsprop", "momentum": 0.9, "momentum_type": "heavy_ball"},
         torch.optim.RMSprop,
         {"momentum": 0.9},
     ),
@@ -198,7 +198,7 @@ def test_negative_hessian_entries_never_give_an_uphill_step(start, searching):
     w, problem = own_loss(torch.cos, start)
     before = w.detach().clone()
     if searching:
-        LineSearch([w], preconditioner="hessian").step(problem)
+        LineSearch([w], preconditioner="hessian", momentum=0).step(problem)
         assert w.cos().sum() <= before.cos().sum() + 1e-12
     else:
         DiagNewton([w], 0.1, 0.2, curvature="hessian").step(problem)
@@ -209,7 +209,9 @@ def test_negative_hessian_entries_never_give_an_uphill_step(start, searching):
 
 def test_a_trial_outside_the_domain_is_only_a_failed_trial():
     w, problem = own_loss(lambda w: w - w.log(), [3.0])
-    optimizer = LineSearch([w], rule=Armijo(initial=10, reset="keep", shrink=0.5, c=0.1))
+    optimizer = LineSearch(
+        [w], momentum=0, rule=Armijo(initial=10, reset="keep", shrink=0.5, c=0.1)
+    )
     optimizer.step(problem)
     assert optimizer.step_size == 2.5  # 10 and 5 give NaN
     assert w.item() == pytest.approx(0.5)

@@ -55,7 +55,7 @@ class LineSearch(Optimizer):
         beta: float = 0.99,
         window: int = 10,
         momentum: float | None = None,
-        momentum_type: Literal["heavy_ball", "nesterov", "average"] = "heavy_ball",
+        momentum_type: Literal["heavy_ball", "nesterov", "average"] = "nesterov",
         max_grad_norm: float | None = None,
         weight_decay: float = 0.0,
     ) -> None:
