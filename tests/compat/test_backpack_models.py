@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -11,8 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import camber
 from camber import CamberError
-from camber.compat.backpack import backpack, extend
-from camber.compat.backpack import extensions as ext
+from camber.compat.backpack import backpack, extend, extensions as ext
 from camber.compat.backpack.utils.kroneckers import kfacs_to_mat
 from tests.compat.references import close, ggn_block, hessian_block, sample_gradients
 

@@ -12,8 +12,13 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from camber import CamberError, CamberWarning
-from camber.compat.backpack import backpack, disable, extend, extend_with_access_unreduced_loss
-from camber.compat.backpack import extensions as ext
+from camber.compat.backpack import (
+    backpack,
+    disable,
+    extend,
+    extend_with_access_unreduced_loss,
+    extensions as ext,
+)
 from camber.compat.backpack.hessianfree.hvp import hessian_vector_product
 from tests.compat.references import close, sample_gradients
 

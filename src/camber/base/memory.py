@@ -1,6 +1,8 @@
 """How much memory there is, and the refusal of what cannot fit."""
 
 import sys
+import time
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,12 @@ def free_bytes(device: Any = None) -> int:
     stats = device.memory_stats() if hasattr(device, "memory_stats") else None
     if stats and "bytes_limit" in stats:
         return stats["bytes_limit"] - stats["bytes_in_use"]
+    return _free_on_host(int(time.monotonic() * 4))
+
+
+@lru_cache(maxsize=1)
+def _free_on_host(tick: int) -> int:
+    """Asked four times a second at most: on a small model, asking is a good part of a call."""
     return min(psutil.virtual_memory().available, _container_headroom())
 
 

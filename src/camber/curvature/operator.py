@@ -12,6 +12,7 @@ from camber.base.errors import CamberError
 from camber.curvature.cache import GraphCache
 from camber.linalg.layout import Layout
 from camber.linalg.operator import Operator
+from camber.objective import allocation
 from camber.objective.data import Data
 from camber.objective.evaluation import Piece
 from camber.objective.ranks import Sums, Tally
@@ -34,7 +35,7 @@ class RunningSum:
     """k sums of per-parameter tensors. The first term is copied, which saves a pass of zeros."""
 
     def __init__(self, count: int, layout: Layout, sweep: Sweep) -> None:
-        self._rows = torch.empty(count, layout.size, dtype=sweep.dtype, device=sweep.device)
+        self._rows = allocation.empty(sweep.like, (count, layout.size))
         self._views = [list(layout.unflatten(row).values()) for row in self._rows]
         self._started = [False] * count
 

@@ -15,7 +15,7 @@ EVERY = slice(None)
 
 def chunks(samples: int, entries_each: int, like: Tensor) -> Iterator[slice]:
     """Slices of the samples that stay in a CPU's cache, or fill an accelerator's kernels."""
-    limit = 2**22 if like.device.type == "cpu" else 2**28
+    limit = 2**23 if like.device.type == "cpu" else 2**28
     step = max(limit // max(entries_each * like.element_size(), 1), 1)
     return (slice(start, min(start + step, samples)) for start in range(0, samples, step))
 
@@ -54,6 +54,8 @@ class Form:
 
 def squared_norms(rows: Tensor) -> Tensor:
     """Of the rows of a matrix. A long row is summed in parts, which keeps float32 accurate."""
+    if rows.shape[1] <= 1024:
+        return torch.linalg.vector_norm(rows, dim=1).square_()
     width = math.gcd(rows.shape[1], 1024)
     if width < 64:
         return rows.square().sum(1)
@@ -64,7 +66,8 @@ class Explicit(Form):
     """Gradients that are small enough to be held, as those of a bias are."""
 
     def __init__(self, place: Place, gradients: Tensor) -> None:
-        self.place, self.gradients = place, gradients.reshape(len(gradients), -1)
+        self.place = place
+        self.gradients = gradients if gradients.ndim == 2 else gradients.reshape(len(gradients), -1)
 
     def explicit(self, samples: slice) -> Tensor:
         return self.gradients[samples].clone()
@@ -114,19 +117,30 @@ class Inputs:
     def __getitem__(self, samples: slice) -> Tensor:
         return self.make(samples)
 
+    def times(self, left: Tensor, samples: slice) -> Tensor:
+        """The (n, G, O, I) products of (n, G, O, T) with these samples' inputs."""
+        right = self[samples].transpose(1, 2)
+        return left * right if self.shape[1] == 1 else left @ right
+
+    def working_entries(self, outputs: int) -> int:
+        """What `times` copies for each sample."""
+        return self.entries_each * self.copies
+
     @property
     def entries_each(self) -> int:
         return self.shape[1] * self.shape[2] * self.shape[3]
 
     def parts(self, like: Tensor) -> Iterator[slice]:
         """Slices of the samples in which to read them."""
-        return chunks(self.shape[0], self.entries_each // 4 if self.copies else 0, like)
+        return chunks(self.shape[0], self.entries_each // 2 if self.copies else 0, like)
 
 
 def rows_product(left: Tensor, right: Tensor, into: Tensor | None = None) -> Tensor:
     """Σ over samples and positions of the outer products of (n, T, G, O) and (n, T, G, I)."""
     first, second = left.flatten(0, 1).permute(1, 2, 0), right.flatten(0, 1).transpose(0, 1)
-    return torch.bmm(first, second) if into is None else into.baddbmm_(first, second)
+    if into is not None:
+        return into.baddbmm_(first, second)
+    return torch.mm(first[0], second[0])[None] if len(first) == 1 else torch.bmm(first, second)
 
 
 class Outer(Form):
@@ -157,7 +171,7 @@ class Outer(Form):
 
     @property
     def working_entries(self) -> int:
-        return self.place.entries + self.right.entries_each * self.right.copies
+        return self.place.entries + self.right.working_entries(self.left.shape[3])
 
     @property
     def gram_cost(self) -> float:
@@ -166,8 +180,7 @@ class Outer(Form):
         return self.positions * (inputs + outputs) / (inputs * outputs)
 
     def explicit(self, samples: slice) -> Tensor:
-        left, right = self.left[samples].permute(0, 2, 3, 1), self.right[samples].transpose(1, 2)
-        return left * right if self.positions == 1 else left @ right
+        return self.right.times(self.left[samples].permute(0, 2, 3, 1), samples)
 
     def total(self, weights: Tensor | None = None) -> Tensor:
         left = self.left if weights is None else self.left * weights.view(-1, 1, 1, 1)

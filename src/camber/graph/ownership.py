@@ -149,7 +149,8 @@ def _describe(owner: Tensor, live: Tensor, samples: int) -> Ownership:
     fitting = [inner for inner in sizes if torch.equal(places // inner % samples, found)]
     counts = found.bincount(minlength=samples)
     if fitting:
-        return Ownership(samples, fitting[0], certain=len(fitting) == 1 and bool(counts.all()))
+        seen = int(counts.count_nonzero()) > samples // 2  # dead units may silence some samples
+        return Ownership(samples, fitting[0], certain=len(fitting) == 1 and seen)
     valid = torch.arange(max(int(counts.max()), 1)) < counts[:, None]
     index = torch.zeros(valid.shape, dtype=torch.long)
     index[valid] = places[found.argsort(stable=True)]

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from camber.graph.forms import EVERY, Inputs
@@ -81,11 +82,17 @@ class Patches(Inputs):
         self._kept: Tensor | None = None
 
     def keep(self) -> None:
-        self._kept, self.copies = self[EVERY], False
+        """Makes all patches when some are first needed, and holds them."""
+        self.copies = False
 
     def __getitem__(self, samples: slice) -> Tensor:
-        if self._kept is not None:
-            return self._kept[samples]
+        if self.copies:
+            return self._make(samples)
+        if self._kept is None:
+            self._kept = self._make(EVERY)
+        return self._kept[samples]
+
+    def _make(self, samples: slice) -> Tensor:
         return self.window.slide(self.images[samples].flatten(0, 1)).reshape(-1, *self.shape[1:])
 
     @property
@@ -101,3 +108,18 @@ class Patches(Inputs):
     def lines(self, samples: slice) -> Tensor:
         """A view (n, lines, …other positions, G, …other kernel axes, channels)."""
         return self.window.slide(self.images[samples, 0], 1)
+
+    def _copy_dominates(self, outputs: int) -> bool:
+        return self.copies and self.overlap and outputs <= 32 and self.images.shape[2] >= 8
+
+    def working_entries(self, outputs: int) -> int:
+        saving = self.window.kernel[0] if self._copy_dominates(outputs) else 1
+        return super().working_entries(outputs) // saving
+
+    def times(self, left: Tensor, samples: slice) -> Tensor:
+        if not self._copy_dominates(left.shape[2]):
+            return super().times(left, samples)
+        lines, height, count = self.lines(samples), self.window.kernel[0], self.shape[1]
+        rows = lines.reshape(len(lines), -1, self.shape[2], self.shape[3] // height).transpose(1, 2)
+        step = self.window.dilation[0] * rows.shape[2] // lines.shape[1]
+        return torch.cat([left @ rows[:, :, i * step : i * step + count] for i in range(height)], 3)

@@ -1,6 +1,7 @@
 """Where in a parameter an operand lies."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -52,11 +53,22 @@ class Place(NamedTuple):
 
     def expand(self, values: Tensor, shape: tuple[int, ...], leading: int = 0) -> Tensor:
         """Values of this part as a tensor of the whole `shape`, with zeros elsewhere."""
-        lead = values.shape[:leading]
+        lead, order = values.shape[:leading], _permutation(self)
+        covers = self.entries == math.prod(shape)
+        if covers and order is None:
+            return values if values.shape[leading:] == shape else values.reshape(lead + shape)
         values = values.reshape(lead + self.size)
-        if self.entries == math.prod(shape):
-            order = [leading + axis for axis in self.storage_order]
-            return values.permute([*range(leading), *order]).reshape(lead + shape)
+        if covers and order is not None:
+            return values.permute([*range(leading), *(leading + a for a in order)]).reshape(
+                lead + shape
+            )
         whole = values.new_zeros(lead + shape)
         self.within(whole, leading).copy_(values)
         return whole
+
+
+@lru_cache(maxsize=4096)
+def _permutation(place: Place) -> tuple[int, ...] | None:
+    """The place's axes in storage order, or `None` if its entries are in that order already."""
+    moving = [axis for axis in place.storage_order if place.size[axis] > 1]
+    return None if moving == sorted(moving) else tuple(place.storage_order)

@@ -41,8 +41,9 @@ class _Grouping:
         self.valid = None if valid is None else valid.to(self.like.device)
 
     def __call__(self, tensor: Tensor, axes: int = 1) -> Tensor:
-        tensor = tensor.detach() if tensor.layout == torch.strided else tensor.to_dense()
-        if tensor.is_floating_point():
+        tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
+        tensor = tensor.detach() if tensor.requires_grad else tensor
+        if tensor.dtype != self.like.dtype and tensor.is_floating_point():
             tensor = tensor.to(self.like.dtype)
         if self.ownership is not None:
             return self.ownership.group(tensor, axes)
@@ -90,7 +91,8 @@ class Reader:
         )
         with torch.no_grad():
             uses = {name: self.forms(route, reached) for name, route in routes.items()}
-        uses |= self._general(cotangent, [name for name in self.router.general if name in names])
+        if general := [name for name in self.router.general if name in names]:
+            uses |= self._general(cotangent, general)
         return {
             name: self._gradient(self.parameters[name].shape, forms)
             for name, forms in uses.items()
@@ -138,7 +140,7 @@ class Reader:
         places = [Place.of(stand_in(tuple(leaf.shape))) for leaf in leaves]
         size = self.piece.samples * sum(leaf.numel() for leaf in leaves) * self.like.element_size()
         if size <= min(_SMALL, self.memory):
-            found = self._by_sample(cotangent, leaves, EVERY) if leaves else []
+            found = self._by_sample(cotangent, leaves, EVERY)
             forms: list[Form] = [Explicit(*pair) for pair in zip(places, found, strict=True)]
         else:
             forms = [Form(p, partial(one, leaf)) for p, leaf in zip(places, leaves, strict=True)]

@@ -138,11 +138,10 @@ class Router:
             if is_complex(node):
                 raise NoRoute(f"{kind(node)} is complex")
             outputs = {index for _, _, index in self.consumers.get(node, ())} or {0}
-            replayed = {index: views.replay(node, operand, index) for index in outputs}
-            if all(view is not None for view in replayed.values()):
-                for index, view in replayed.items():
-                    route += self._follow(node, index, view, depth)  # type: ignore[arg-type]
-            else:
+            replayed = views.replay(node, operand, outputs)
+            for index, view in replayed.items():
+                route += self._follow(node, index, view, depth)
+            if not replayed:
                 route += self._enter(node, position, operand, outputs, depth)
         return route
 

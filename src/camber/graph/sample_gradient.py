@@ -1,8 +1,7 @@
 """One parameter's per-sample gradients: its uses, added before anything is squared."""
 
 import math
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 
 import torch
@@ -12,6 +11,7 @@ from camber.graph.forms import Form, Outer, chunks, squared_norms
 from camber.graph.place import Place, stand_in
 
 TOTAL, SQUARES, NORMS = "total", "squares", "norms"
+_PART = 2**18
 
 
 class SampleGradient:
@@ -29,15 +29,15 @@ class SampleGradient:
         self, shape: tuple[int, ...], uses: list[Form], samples: int, like: Tensor
     ) -> None:
         self.shape, self.uses, self.samples, self.like = shape, uses, samples, like
-        self.wanted: Counter[str] = Counter()
+        self.wanted: Mapping[str, int] = {}
         self._moments: dict[str, Tensor] = {}
         self._taken: set[str] = set()
+        if len(uses) == 1:  # the usual case, which needs neither of the two properties below
+            self.forms, self.form = uses, uses[0]
 
     @cached_property
     def forms(self) -> list[Form]:
         """The uses, with the linear maps on one place joined."""
-        if len(self.uses) == 1:
-            return self.uses
         maps: dict[Place, list[Outer]] = {}
         for use in self.uses:
             if isinstance(use, Outer):
@@ -147,13 +147,15 @@ class SampleGradient:
         squares, total = self.moment(SQUARES), self.moment(TOTAL)
         if self.samples == 1:
             return torch.zeros_like(squares)
-        scatter = squares if self.wanted[SQUARES] == 1 else squares.clone()
+        scatter = squares if self.wanted.get(SQUARES) == 1 else squares.clone()
         scatter.addcmul_(total, total, value=-1 / self.samples)
         least = (1 / 64 if squares.dtype == torch.float32 else 1e-5) / self.samples
-        # In small parts, so that the temporary needs no fresh memory.
-        parts = zip(*(x.reshape(-1).split(2**17) for x in (scatter, total)), strict=True)
-        margins = [torch.addcmul(left, sums, sums, value=-least).min() for left, sums in parts]
-        if float(torch.stack(margins).min()) >= 0:
+        pairs = [(scatter, total)]
+        if scatter.numel() > _PART:  # so that the temporary needs no fresh memory
+            pairs = list(zip(*(x.reshape(-1).split(_PART) for x in (scatter, total)), strict=True))
+        if not scatter.numel() or all(
+            float(a.addcmul(b, b, value=-least).min()) >= 0 for a, b in pairs
+        ):
             return scatter
         # The subtraction cancels, so the gradients are centred first.
         mean, drift = total / self.samples, torch.zeros_like(total)

@@ -46,9 +46,10 @@ _VIEWS: dict[str, Callable[[Node, Tensor, int], Tensor | None]] = {
 }
 
 
-def replay(node: Node, view: Tensor, output: int) -> Tensor | None:
-    """The node's `output` as a view of its input, or `None` if it is no such thing."""
-    if kind(node) == "Expand" and output_shape(node) == tuple(view.shape):
-        return view
-    function = _VIEWS.get(kind(node))
-    return None if function is None else function(node, view, output)
+def replay(node: Node, view: Tensor, outputs: set[int]) -> dict[int, Tensor]:
+    """These outputs of the node as views of its input. Empty if they are no such thing."""
+    name = kind(node)
+    if name == "Expand" and output_shape(node) == tuple(view.shape):
+        return {0: view}
+    found = {index: _VIEWS[name](node, view, index) for index in outputs if name in _VIEWS}
+    return {index: view for index, view in found.items() if view is not None}

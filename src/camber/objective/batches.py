@@ -39,6 +39,8 @@ def _is_text(leaf: Any) -> bool:
 
 
 def leaves(tree: Batch) -> list[Any]:
+    if type(tree) in (tuple, list) and all(type(item) is Tensor for item in tree):
+        return list(tree)  # the usual batch, many times in each call
     found: list[Any] = []
 
     def note(leaf: Any) -> Any:

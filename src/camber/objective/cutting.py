@@ -12,6 +12,7 @@ WORKING_FACTOR = 4
 """A piece at work (cotangents, a second graph, temporaries) takes this many times its graph."""
 
 _CACHE_BYTES = 24 * 2**20  # a graph of this size stays in a CPU's last-level cache
+_BYTES_FOR_A_TENSOR = 700_000  # of graph, to make the fixed work for one more parameter worthwhile
 _WORTH_RESTRIDING = 2**22
 
 
@@ -59,7 +60,8 @@ def plan(
     tuned = evaluator.device.type == "cpu" and not (survey.random or survey.scalar or whole)
     if tuned and survey.weighed:
         shared = sum(leaf.nbytes for leaf in evaluator.leaves)  # each piece pays for these again
-        size = min(size, max(max(_CACHE_BYTES, 6 * shared) // (survey.sample_bytes + 1), 8))
+        best = max(_CACHE_BYTES + _BYTES_FOR_A_TENSOR * len(evaluator.leaves), 6 * shared)
+        size = min(size, max(best // (survey.sample_bytes + 1), 8))
     if size < samples:
         if whole:
             obstacle: str | None = "its averages are taken over the batch"

@@ -15,7 +15,7 @@ from camber.objective import batches, parameters
 from camber.objective.batches import Batch
 from camber.objective.channels_last import with_channels_last
 from camber.objective.forward import run_forward
-from camber.objective.isolation import RandomState, isolated
+from camber.objective.isolation import has_drawn, private_randomness, reseed, restored
 from camber.objective.kernels import unfused_layer_norm
 from camber.objective.losses.base import BatchLoss
 from camber.objective.losses.general import GeneralLoss
@@ -90,6 +90,7 @@ class Evaluator:
         twice: Whether graphs will be differentiated two times.
 
     Attributes:
+        like: An empty tensor of the type and on the device of results.
         kernels: Further substitutes, for a job that does not read its graphs.
         finds_masks: Whether pieces note their attention masks.
     """
@@ -97,21 +98,28 @@ class Evaluator:
     def __init__(self, objective: "Objective", twice: bool) -> None:
         self.objective, self.twice, self.finds_masks = objective, twice, False
         self.kernels: Substitutes = {}
-        self.parameters = parameters.look_up(objective.model, objective.layout)
+        self.all_parameters: dict[str, Tensor] = dict(objective.model.named_parameters())
+        self.parameters = parameters.look_up(self.all_parameters, objective.layout)
         self.leaves = list(self.parameters.values())
-        self._all_parameters = dict(objective.model.named_parameters())
+        self.devices = list({p.device: None for p in self.all_parameters.values()})
+        self.device = self.devices[0]
+        self.dtype = summing_dtype({parameter.dtype for parameter in self.leaves})
+        self.like = torch.empty(0, dtype=self.dtype, device=self.device)
+        roots = [m for m in (objective.model, objective.loss) if isinstance(m, nn.Module)]
+        self.modules = list({id(m): m for root in roots for m in root.modules()}.values())
         self._takes_derivatives = False
-        self.device = next(iter(self._all_parameters.values())).device
-        self.dtype = summing_dtype(parameter.dtype for parameter in self.leaves)
-        self.modules = [m for m in (objective.model, objective.loss) if isinstance(m, nn.Module)]
         kind = self.device.type
         self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
     @contextmanager
     def running(self, seed: int, extra: Substitutes | None = None) -> Iterator[None]:
-        """The setting in which all of the user's code runs."""
+        """The setting in which all of the user's code runs. Enter it within a session."""
         with ExitStack() as stack:
-            stack.enter_context(isolated(*self.modules, seed=seed))
+            if self.objective.data.kept is None:  # a loader is drawing numbers too
+                stack.enter_context(private_randomness(self.devices, seed))
+            else:
+                reseed(self.devices, seed)
+            stack.enter_context(restored(self.modules))
             enabled = self.autocast is not None
             # A cached cast would tie the graphs of different batches together.
             stack.enter_context(torch.autocast(self.device.type, self.autocast, enabled, False))
@@ -122,7 +130,7 @@ class Evaluator:
         """The output and the target, or the loss and `None`. Call it within `running`."""
         objective = self.objective
         batch = batches.private_copy(batches.on_device(batch, self.device))
-        with parameters.guarded(self._all_parameters):
+        with parameters.guarded(self.all_parameters):
             return run_forward(objective.model, objective.loss, objective.forward, batch)
 
     def piece(self, batch: Batch, seed: int, *, channels_last: bool = False) -> Piece:
@@ -145,9 +153,8 @@ class Evaluator:
         masks: list[Tensor] = []
         noting = noting_masks(model, batch, masks) if self.finds_masks else ExitStack()
         with self.running(seed, extra), noting:
-            state = RandomState([self.device])
             outputs, target = self.forward(batch)
-            random, buffers = state.has_advanced(), self._buffers()
+            random, buffers = has_drawn(self.devices, seed), self._buffers()
         samples = batches.count_samples(batch, outputs) or batches.count_samples(outputs) or 1
         if self.objective.loss is None:
             loss, weighed = self._given_loss(outputs, samples, recorder)
@@ -162,8 +169,7 @@ class Evaluator:
             return None
         return [
             (module, name, buffer)
-            for root in self.modules
-            for module in root.modules()
+            for module in self.modules
             for name, buffer in module.named_buffers(recurse=False)
         ]
 

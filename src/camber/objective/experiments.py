@@ -18,7 +18,7 @@ from camber.objective import batches
 from camber.objective.batches import Batch
 from camber.objective.channels_last import with_channels_last
 from camber.objective.evaluation import Evaluator, Piece
-from camber.objective.isolation import RandomState, replaced_values
+from camber.objective.isolation import has_drawn, replaced_values
 from camber.objective.nodes import kind, signature
 from camber.objective.parameters import frozen
 from camber.objective.precision import agree, noise_like, rounding
@@ -81,8 +81,7 @@ def describe(evaluator: Evaluator) -> int:
     """A hash of all that decides how the model treats a batch, as far as it can be seen."""
     modules = [
         (type(module), *[value for value in vars(module).values() if type(value) in _SETTINGS])
-        for root in evaluator.modules
-        for module in root.modules()
+        for module in evaluator.modules
     ]
     code = map(_describe_code, (evaluator.objective.forward, evaluator.objective.loss))
     return hash((*modules, *code, evaluator.autocast, evaluator.dtype, evaluator.device))
@@ -241,9 +240,8 @@ class Experiments:
             if survey.random:  # masks follow the shape, so they would differ
                 stack.enter_context(evaluation_mode(self.evaluator.objective.model))
             with self.evaluator.running(0):
-                state = RandomState([self.evaluator.device])
                 whole = [t.detach() for t in batches.tensors(self.evaluator.forward(batch))]
-                random = state.has_advanced()
+                random = has_drawn(self.evaluator.devices, 0)
             for cut in (slice(0, size), slice(window - size, window)):
                 expected = batches.take(whole, window, cut)
                 try:

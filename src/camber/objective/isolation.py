@@ -2,7 +2,7 @@
 
 import random
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -19,47 +19,48 @@ def mix_seed(*parts: int) -> int:
     return int(np.random.SeedSequence([part % 2**64 for part in parts]).generate_state(1)[0])
 
 
-class RandomState:
-    """A snapshot of the global generators of PyTorch, NumPy and Python."""
+def _accelerators(devices: Iterable[torch.device]) -> list[torch.device]:
+    return [device for device in devices if device.type not in ("cpu", "meta")]
 
-    def __init__(self, devices: Iterable[torch.device]) -> None:
-        self.accelerators = [device for device in devices if device.type not in ("cpu", "meta")]
-        self.torch = [torch.get_rng_state()]
-        self.torch += [torch.get_device_module(d).get_rng_state(d) for d in self.accelerators]
-        self.numpy: Any = np.random.get_state()
-        self.python = random.getstate()
 
-    def restore(self) -> None:
-        torch.set_rng_state(self.torch[0])
-        for device, state in zip(self.accelerators, self.torch[1:], strict=True):
-            torch.get_device_module(device).set_rng_state(state, device)
-        np.random.set_state(self.numpy)
-        random.setstate(self.python)
+def _torch_states(devices: Iterable[torch.device]) -> list[Tensor]:
+    others = (torch.get_device_module(d).get_rng_state(d) for d in _accelerators(devices))
+    return [torch.get_rng_state(), *others]
 
-    def has_advanced(self) -> bool:
-        now = RandomState(self.accelerators)
-        return not (
-            all(map(torch.equal, now.torch, self.torch))
-            and now.python == self.python
-            and all(map(np.array_equal, now.numpy[1:3], self.numpy[1:3]))
-        )
+
+def reseed(devices: Iterable[torch.device], seed: int) -> None:
+    """Seeds the global generators of PyTorch, NumPy and Python."""
+    torch.default_generator.manual_seed(seed)
+    for device in _accelerators(devices):
+        seeded = torch.Generator(device).manual_seed(seed).get_state()
+        torch.get_device_module(device).set_rng_state(seeded, device)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
+def has_drawn(devices: Sequence[torch.device], seed: int) -> bool:
+    """Whether a number was drawn since `reseed`. It moves the generators itself."""
+    states, following = _torch_states(devices), (np.random.random(), random.random())
+    reseed(devices, seed)
+    untouched = all(map(torch.equal, states, _torch_states(devices)))
+    return not untouched or following != (np.random.random(), random.random())
 
 
 @contextmanager
-def private_randomness(devices: Iterable[torch.device], seed: int | None) -> Iterator[None]:
+def private_randomness(devices: Sequence[torch.device], seed: int | None) -> Iterator[None]:
     """Draw from `seed`, and leave the global generators as they were."""
-    state = RandomState(devices)
+    (host, *others), python = _torch_states(devices), random.getstate()
+    numpy: Any = np.random.get_state()
     try:
         if seed is not None:
-            torch.default_generator.manual_seed(seed)
-            for device in state.accelerators:
-                seeded = torch.Generator(device).manual_seed(seed).get_state()
-                torch.get_device_module(device).set_rng_state(seeded, device)
-            np.random.seed(seed)
-            random.seed(seed)
+            reseed(devices, seed)
         yield
     finally:
-        state.restore()
+        torch.set_rng_state(host)
+        for device, state in zip(_accelerators(devices), others, strict=True):
+            torch.get_device_module(device).set_rng_state(state, device)
+        np.random.set_state(numpy)
+        random.setstate(python)
 
 
 @contextmanager
@@ -71,15 +72,20 @@ def recording_gradients() -> Iterator[None]:
 
 @contextmanager
 def isolated(*roots: nn.Module, seed: int | None = None) -> Iterator[None]:
-    """Run modules on copies of their buffers; restore their attributes and the random state.
+    """Run modules with gradients, and leave them and the random state as they were."""
+    modules = list({id(m): m for root in roots for m in root.modules()}.values())
+    devices = list({p.device for root in roots for p in root.parameters()})
+    with recording_gradients(), private_randomness(devices, seed), restored(modules):
+        yield
+
+
+@contextmanager
+def restored(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Run modules on copies of their buffers, and restore their attributes afterwards.
 
     Copies, and not a restore in place, keep the tensors that a graph has saved valid.
     """
-    modules = list({id(m): m for root in roots for m in root.modules()}.values())
-    devices = {p.device for m in modules for p in m._parameters.values() if p is not None}
     with ExitStack() as stack:
-        stack.enter_context(recording_gradients())
-        stack.enter_context(private_randomness(devices, seed))
         stack.callback(_restore, [_snapshot(module) for module in modules])
         copies: dict[int, Tensor] = {}
         for module in modules:

@@ -1,6 +1,6 @@
 """Choosing parameters, exposing them to autograd, and noticing when they change."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from functools import lru_cache, partial
@@ -44,9 +44,8 @@ def choose(model: nn.Module, selector: Any) -> Layout:
     return layout if selector is None else layout.select(selector)
 
 
-def look_up(model: nn.Module, layout: Layout) -> dict[str, Tensor]:
-    """The tensors that the model holds under these names now."""
-    named = dict(model.named_parameters())
+def look_up(named: Mapping[str, Tensor], layout: Layout) -> dict[str, Tensor]:
+    """Those of the model's present parameters that the layout names."""
     for name, shape in layout.shapes.items():
         parameter = named.get(name)
         if parameter is None or parameter.shape != shape:
@@ -59,11 +58,11 @@ def look_up(model: nn.Module, layout: Layout) -> dict[str, Tensor]:
 
 
 @contextmanager
-def exposed(model: nn.Module, chosen: dict[str, Tensor]) -> Iterator[None]:
+def exposed(everything: Iterable[Tensor], chosen: dict[str, Tensor]) -> Iterator[None]:
     """Only the chosen parameters require grad, with `.grad` and gradient hooks put aside."""
     wanted = set(map(id, chosen.values()))
     saved: list[Any] = [
-        (p, p.requires_grad, p.grad, dict(p._backward_hooks or {})) for p in model.parameters()
+        (p, p.requires_grad, p.grad, dict(p._backward_hooks or {})) for p in everything
     ]
     try:
         for parameter, _, _, hooks in saved:

@@ -78,9 +78,9 @@ class Sweep(Evaluator):
         """The setting in which graphs are built and differentiated."""
         with ExitStack() as stack:
             stack.enter_context(recording_gradients())
-            stack.enter_context(private_randomness([self.device], self.objective.seed % 2**32))
+            stack.enter_context(private_randomness(self.devices, self.objective.seed % 2**32))
             stack.enter_context(torch.autocast(self.device.type, enabled=False))
-            stack.enter_context(parameters.exposed(self.objective.model, self.parameters))
+            stack.enter_context(parameters.exposed(self.all_parameters.values(), self.parameters))
             yield
 
     def run(self, work: Callable[[], Sums], zeros: Callable[[], Sums] | None = None) -> Sums:
@@ -126,9 +126,8 @@ class Sweep(Evaluator):
         return ranks.checksum(self.leaves)
 
     def _all_reduce(self, sums: Sums, *, failed: bool) -> Sums:
-        like = torch.empty(0, dtype=self.dtype, device=self.device)
         group = self.objective.group
-        sums, self.tally = ranks.all_reduce(group, sums, self.tally, failed, self._mark, like)
+        sums, self.tally = ranks.all_reduce(group, sums, self.tally, failed, self._mark, self.like)
         return sums
 
     def pieces(self, skip: int = 0) -> Generator[Piece, None, None]:

@@ -21,9 +21,9 @@ from camber.quantities.sources import LossGradient
 
 
 def start_job(sweep: Sweep) -> Job:
-    objective, like = sweep.objective, torch.empty(0, dtype=sweep.dtype, device=sweep.device)
+    objective = sweep.objective
     memory, samples = objective.budget(sweep.device), objective.data.expected_samples()
-    return Job(sweep.parameters, like, memory, samples, sweep, objective.progress)
+    return Job(sweep.parameters, sweep.like, memory, samples, sweep, objective.progress)
 
 
 def collect(objective: Objective, *quantities: Quantity) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from camber.base.errors import CamberError
 from camber.base.quantities import DiagGGN, SqrtGGN
-from camber.graph.forms import EVERY, Inputs, Outer
+from camber.graph.forms import EVERY, Inputs, Outer, Shift
 from camber.graph.reader import Reader
 from camber.graph.sample_gradient import SQUARES
 from camber.objective.evaluation import Piece
@@ -40,7 +40,7 @@ class DiagonalReducer(Reducer):
             )
         self.names: Collection[str] = job.parameters
         self.rows: dict[str, Tensor] = {}
-        self._deferred: dict[str, tuple[Outer, Tensor]] = {}
+        self._deferred: dict[str, tuple[Outer | Shift, Tensor]] = {}
 
     def begin(self, piece: Piece, reader: Callable[[], Reader]) -> Collection[str]:
         if self.store is not None:
@@ -52,7 +52,7 @@ class DiagonalReducer(Reducer):
             if name not in self.names:
                 continue
             form = gradient.form
-            if isinstance(form, Outer) and form.positions == 1:
+            if isinstance(form, Outer | Shift) and form.left.shape[1] == 1:
                 # (l rᵀ)² = l² (r²)ᵀ and r is the same for all columns: one product serves them all.
                 if name not in self._deferred:
                     self._deferred[name] = form, torch.zeros_like(form.left)
@@ -66,7 +66,9 @@ class DiagonalReducer(Reducer):
 
     def end(self, piece: Piece) -> None:
         for name, (form, squares) in self._deferred.items():
-            squared = Outer(form.place, squares, Inputs.held(form.right[EVERY].square()))
+            squared: Outer | Shift = Shift(form.place, squares, None)
+            if isinstance(form, Outer):
+                squared = Outer(form.place, squares, Inputs.held(form.right[EVERY].square()))
             shape = tuple(self.job.parameters[name].shape)
             if self.store is None:
                 self.accumulate(name, form.place.expand(squared.total(), shape))

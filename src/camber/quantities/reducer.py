@@ -12,6 +12,7 @@ from camber.base.memory import require_fit
 from camber.base.quantities import Quantity
 from camber.graph.reader import Reader
 from camber.graph.sample_gradient import SampleGradient
+from camber.objective import allocation
 from camber.objective.evaluation import Piece
 from camber.objective.ranks import Sums, Tally
 from camber.objective.sweep import Sweep
@@ -42,7 +43,7 @@ class Job:
     has_warned: bool = field(default=False, init=False)
 
     def zeros(self, name: str, *leading: int) -> Tensor:
-        return self.like.new_zeros((*leading, *self.parameters[name].shape))
+        return allocation.empty(self.like, (*leading, *self.parameters[name].shape)).zero_()
 
     def require_fit(self, what: str, entries: int, alternative: str) -> None:
         require_fit(what, entries * self.like.element_size(), alternative, budget=self.memory)
@@ -140,7 +141,7 @@ class SampleStore:
         size = sum(parameter.numel() for parameter in job.parameters.values())
         job.require_fit(f"{self.what} of {count:,} samples", count * size, self.alternative)
         for name, parameter in job.parameters.items():
-            grown = job.like.new_empty((count, *parameter.shape))
+            grown = allocation.empty(job.like, (count, *parameter.shape))
             if self._filled:
                 grown[: self._filled] = self.tensors[name][: self._filled]
             self.tensors[name] = grown

@@ -15,8 +15,8 @@ from camber.linalg.eigen import eigh
 from camber.linalg.estimators import trace
 from camber.linalg.quadrature import density
 from camber.objective import ranks
+from camber.objective.evaluation import Evaluator
 from camber.objective.objective import Objective
-from camber.objective.parameters import look_up
 from camber.quantities.collection import collect
 from camber.report.effort import EFFORTS, Effort
 from camber.report.findings import Extremes, Quadrature, Report, Trace
@@ -51,7 +51,7 @@ def measure(subject: Subject, effort: str, announce: Announce = lambda stage: No
 def _caveats(objective: Objective) -> Iterator[str]:
     if objective.coupled == "approximate":
         yield "If samples affect each other, results by layer and by sample are approximate."
-    if any(p.element_size() < 4 for p in look_up(objective.model, objective.layout).values()):
+    if any(p.element_size() < 4 for p in Evaluator(objective, twice=False).leaves):
         yield "In half precision, rounding distorts the loss along a direction. Prefer float32."
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from camber.base.errors import CamberError
 from camber.base.quantities import Loss
-from camber.objective import parameters
+from camber.objective.evaluation import Evaluator
 from camber.objective.isolation import mix_seed, replaced_values
 from camber.objective.objective import Objective
 from camber.quantities.collection import collect
@@ -34,7 +34,7 @@ class Origin:
         slope = float((self.gradient * direction).sum())
         if slope > 0:
             direction, slope = -direction, -slope
-        chosen = parameters.look_up(self.objective.model, self.objective.layout)
+        chosen = Evaluator(self.objective, twice=False).parameters
         steps = self.objective.layout.unflatten(direction)
         reach = self._reach(curvature, math.hypot(*map(length, chosen.values())))
         distances = [reach * index / points for index in range(-points, points + 1)]

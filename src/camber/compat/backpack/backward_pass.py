@@ -113,9 +113,7 @@ class BackwardPass:
         alive = (seen() for visit in self.visits for seen in visit.seen)
         with ExitStack() as stack:
             stack.enter_context(torch.autocast(self.job.like.device.type, enabled=False))
-            stack.enter_context(
-                exposed(nn.ParameterList(self.parameters.values()), self.parameters)
-            )
+            stack.enter_context(exposed(self.parameters.values(), self.parameters))
             for tensor in {t for t in alive if t is not None and t.retains_grad}:
                 stack.callback(setattr, tensor, "grad", tensor.grad)
                 tensor.grad = None

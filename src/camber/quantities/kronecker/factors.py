@@ -14,6 +14,7 @@ from camber.graph.place import Place
 from camber.graph.reader import Reader
 from camber.graph.sample_gradient import SQUARES, SampleGradient
 from camber.linalg.kronecker import KroneckerOperator
+from camber.objective import allocation
 from camber.objective.evaluation import Piece
 from camber.objective.ranks import Tally
 from camber.quantities.gauss_newton import require_convex
@@ -103,7 +104,7 @@ class FactorReducer(Reducer):
             self.job.require_fit(
                 f"A Kronecker factor of {name}", torch.Size(shape).numel(), "Lower `max_factor`."
             )
-            self.sums[what, key] = self.job.like.new_zeros(shape)
+            self.sums[what, key] = allocation.empty(self.job.like, shape).zero_()
         return self.sums[what, key]
 
     def _factor(self, what: str, site: Site, width: int) -> Tensor:

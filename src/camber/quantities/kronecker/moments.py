@@ -1,17 +1,23 @@
 """Sums of outer products of rows, which are what Kronecker factors are made of.
 
-A dense sum of shape (G, W, W) is right on and below its diagonal, until `symmetric` completes it.
+A dense sum of shape (G, W, W) is right up to the diagonal block of each band of rows, until
+`symmetric` completes it.
 """
 
+from collections.abc import Iterator
 from itertools import pairwise
 
-import torch
 from torch import Tensor
 
 from camber.graph.forms import chunks
 from camber.graph.patches import Patches
 
 _BAND = 128  # narrower bands would save more arithmetic, at a worse rate
+
+
+def _bands(width: int) -> Iterator[tuple[int, int]]:
+    count = min(max(width // _BAND, 1), 8)
+    return pairwise([*(width * band // count // 16 * 16 for band in range(count)), width])
 
 
 def _add_product(target: Tensor, left: Tensor, right: Tensor) -> None:
@@ -28,10 +34,7 @@ def add_outer_products(total: Tensor, rows: Tensor) -> None:
     if total.ndim == 2:
         total += rows.square().sum(1)
         return
-    width = rows.shape[2]
-    bands = min(max(width // _BAND, 1), 8)
-    edges = [width * band // bands // 16 * 16 for band in range(bands)]
-    for start, stop in pairwise([*edges, width]):
+    for start, stop in _bands(rows.shape[2]):
         _add_product(total[:, start:stop, :stop], rows[..., start:stop], rows[..., :stop])
 
 
@@ -45,34 +48,29 @@ def add_overlapping_patches(total: Tensor, patches: Patches) -> None:
     height, gap, count = window.kernel[0], window.dilation[0], window.positions[0]
     width = patches.shape[3] // height
     blocks = total.view(groups, height, width, height, width)
-    for part in chunks(samples, patches.entries_each // height // 2, total):
+    for part in chunks(samples, patches.entries_each // height, total):
         view = patches.lines(part).transpose(0, 1)
         lines = view.reshape(len(view), -1, groups, width)
         for offset in range(height):
             starts = [b * gap for b in range(height - offset)]
             for first, last in pairwise(sorted({*starts, *(start + count for start in starts)})):
                 covering = [b for b, start in enumerate(starts) if start <= first < start + count]
-                lower = lines[first + offset * gap : last + offset * gap].flatten(0, 1)
-                upper, product = (
-                    lines[first:last].flatten(0, 1),
-                    total.new_zeros(groups, width, width),
+                lower, upper = (
+                    lines[first + shift : last + shift].flatten(0, 1).transpose(0, 1)
+                    for shift in (offset * gap, 0)
                 )
-                if offset:
-                    _add_product(product, lower.transpose(0, 1), upper.transpose(0, 1))
-                else:
-                    add_outer_products(product, upper)
+                product = lower.mT @ upper
                 for b in covering:
                     blocks[:, b + offset, :, b] += product
+                    if offset:
+                        blocks[:, b, :, b + offset] += product.mT
 
 
 def symmetric(total: Tensor, factor: float) -> Tensor:
     """The whole matrix, times `factor`. It overwrites `total`."""
     if total.ndim == 2:
         return total.mul_(factor)
-    for start in range(0, total.shape[1], _BAND):
-        band = slice(start, start + _BAND)
-        corner = total[:, band, band].tril()
-        torch.add(corner, corner.tril(-1).mT, out=total[:, band, band])
-        total[:, band, : band.stop].mul_(factor)
-        total[:, :start, band] = total[:, band, :start].mT
+    for start, stop in _bands(total.shape[1]):
+        total[:, start:stop, :stop].mul_(factor)
+        total[:, :start, start:stop] = total[:, start:stop, :start].mT
     return total
