@@ -27,7 +27,7 @@ def test_the_defaults_train(build):
     model = classifier()
     train(model, build(model.parameters()), range(60))
     x, y = batch(1000, samples=500)
-    assert (model.eval()(x).argmax(1) == y).float().mean() > 0.75  # chance is a third
+    assert (model.eval()(x).argmax(1) == y).float().mean() > 0.85  # chance is a third
 
 
 @at_defaults

@@ -33,7 +33,7 @@ class LineSearch(Optimizer):
         accumulate: As in `DiagNewton`, for a preconditioner from curvature.
         beta: The decay of moving averages in P.
         window: As in `DiagNewton`.
-        momentum: It enters the step, and never a trial. Default: 0.9 with `Armijo`, else 0.
+        momentum: It enters the step, and never a trial. Default: 0.8 with `Armijo`, else 0.
         momentum_type: `"heavy_ball"` and `"nesterov"` act on the steps ηPg. `"average"` replaces
             g by its moving average, as Adam does.
         max_grad_norm: Scale the gradient down to this norm before any other use.
@@ -63,7 +63,7 @@ class LineSearch(Optimizer):
             damping = 1e-8 if preconditioner in GRADIENT_SCALINGS else 1e-3
         plain_rule = step_rules.to_plain(rule)
         if momentum is None:
-            momentum = 0.9 if plain_rule["name"] == "armijo" else 0.0
+            momentum = 0.8 if plain_rule["name"] == "armijo" else 0.0
         defaults = {
             "lr": lr, "preconditioner": preconditioner, "rule": plain_rule,
             "damping": damping, "accumulate": accumulate, "beta": beta, "window": window,
