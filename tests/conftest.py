@@ -1,4 +1,5 @@
 import os
+from importlib import import_module
 
 import pytest
 import torch
@@ -21,3 +22,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def curvlinops():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("curvlinops does not import on a PyTorch without TorchScript")
+    return import_module("curvlinops")

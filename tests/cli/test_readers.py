@@ -39,7 +39,7 @@ def test_lines_keep_their_numbers(tmp_path):
         ("a.txt", b" \r\n", "holds no text"),
         ("a.txt", "one\ncafé".encode("cp1252"), "line 2, is not valid UTF-8"),
         ("a.txt", "one".encode("utf-16-le"), "UTF-16 without"),
-        ("a.txt", gzip.compress(b"one"), "compressed"),
+        ("a.txt", gzip.compress(b"one", mtime=0), "compressed"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "b', "line 2, is not JSON"),
         ("a.json", b'[\n{"text": "a"}\n]', "one whole object on each line"),
         ("a.jsonl", b'{"body": "a"}', r"only \['body'\]. Choose one with --field"),

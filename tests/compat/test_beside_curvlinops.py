@@ -7,7 +7,6 @@ from torch import nn
 import camber
 from tests.compat.references import close
 
-curvlinops = pytest.importorskip("curvlinops")
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Full backward hook")
 
 
@@ -30,7 +29,7 @@ def factored(quantity):
         ),
     ],
 )
-def test_operators(name, options, ours):
+def test_operators(curvlinops, name, options, ours):
     model = nn.Sequential(nn.Conv2d(1, 2, 2), nn.Tanh(), nn.Flatten(), nn.Linear(8, 3)).double()
     data = [(torch.randn(n, 1, 3, 3).double(), torch.randint(3, (n,))) for n in (4, 2)]
     loss, params = nn.CrossEntropyLoss(), list(model.parameters())

@@ -162,6 +162,7 @@ def test_graphs_and_models_are_freed_without_the_collector():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
 def test_traced_model():
     problem = Problem(mlp(), nn.CrossEntropyLoss(), classification())
     objective = camber.Objective(

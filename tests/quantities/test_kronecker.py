@@ -1,6 +1,5 @@
 import pytest
 import torch
-from curvlinops import KFACLinearOperator
 from torch import nn
 from torch.nn import functional as F
 
@@ -82,7 +81,7 @@ def test_a_table_has_a_diagonal_input_factor():
 
 @pytest.mark.parametrize("sharing", ["expand", "reduce"])
 @pytest.mark.parametrize("convolutional", [False, True])
-def test_equals_curvlinops(convolutional, sharing):
+def test_equals_curvlinops(curvlinops, convolutional, sharing):
     cnn = nn.Sequential(
         nn.Conv2d(2, 3, 3, padding=1),
         nn.ReLU(),
@@ -94,7 +93,7 @@ def test_equals_curvlinops(convolutional, sharing):
     problem = Problem(
         model, nn.CrossEntropyLoss(), (torch.randn(7, 2, 4, 4).double() if convolutional else x, y)
     )
-    peer = KFACLinearOperator(
+    peer = curvlinops.KFACLinearOperator(
         model,
         problem.loss,
         problem.parameters,

@@ -1,5 +1,6 @@
 """What the optimizers share: groups, the course of a step, and exact checkpoints."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -62,8 +63,10 @@ class Optimizer(torch.optim.Optimizer):
             raise InvalidArgument(
                 f"This state is not that of a {type(self).__name__}: it lacks {sorted(missing)}."
             )
-        super().load_state_dict(state_dict)
-        # PyTorch rounds state to its parameter's dtype, but ours is float32 at least.
+        # PyTorch rounds state to its parameter's dtype, and says so. Ours is float32 at least.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Optimizer.load_state_dict currently casts")
+            super().load_state_dict(state_dict)
         states, device = state_dict["state"], self.param_groups[0]["params"][0].device
         for group, saved in zip(self.param_groups, saved_groups, strict=True):
             for parameter, key in zip(group["params"], saved["params"], strict=True):
