@@ -160,14 +160,8 @@ class Outer(Form):
         valid: Tensor | None = None,
         anchor: Any = None,
     ) -> None:
-        self.place, self.left, self.right, self.valid, self.anchor = (
-            place,
-            left,
-            right,
-            valid,
-            anchor,
-        )
-        self.positions = left.shape[1]
+        self.place, self.left, self.right = place, left, right
+        self.valid, self.anchor, self.positions = valid, anchor, left.shape[1]
 
     @property
     def working_entries(self) -> int:
@@ -230,13 +224,8 @@ class Lookup(Form):
     def __init__(
         self, place: Place, left: Tensor, indices: Tensor, used: Tensor, valid: Tensor | None
     ) -> None:
-        self.place, self.left, self.indices, self.used, self.valid = (
-            place,
-            left,
-            indices,
-            used,
-            valid,
-        )
+        self.place, self.left, self.indices = place, left, indices
+        self.used, self.valid = used, valid
 
     def _keys(self, samples: slice) -> Tensor:
         indices = self.indices[samples]

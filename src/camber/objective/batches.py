@@ -57,8 +57,9 @@ def tensors(tree: Batch) -> list[Tensor]:
 
 def length(leaf: Any) -> int | None:
     """The size of axis 0, if the leaf has one."""
-    has_rows = leaf.ndim > 0 if isinstance(leaf, Tensor | np.ndarray) else _is_text(leaf)
-    return len(leaf) if has_rows else None
+    if isinstance(leaf, Tensor | np.ndarray):
+        return leaf.shape[0] if leaf.ndim else None
+    return len(leaf) if _is_text(leaf) else None
 
 
 def lengths(batch: Batch) -> list[int]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,8 @@ from camber.objective.substitutes import Substitutes, differentiable
 
 if TYPE_CHECKING:
     from camber.objective.objective import Objective
+
+Buffers = list[tuple[nn.Module, str, Tensor]]
 
 
 @dataclass
@@ -59,7 +61,7 @@ class Piece:
     graph_bytes: int = 0
     coupling: str | None = None
     facts: dict[Any, Any] = field(default_factory=dict)
-    buffers: list[tuple[nn.Module, str, Tensor]] | None = None
+    buffers: Buffers | None = None
 
     @property
     def samples(self) -> int:
@@ -73,6 +75,20 @@ class Piece:
     def generator(self) -> torch.Generator:
         """For Monte-Carlo draws: the same each time, and unrelated to the dropout masks."""
         return torch.Generator().manual_seed(self.seed ^ 0x5BD1E995)
+
+
+class Forward(NamedTuple):
+    """What one run of the model gives.
+
+    Attributes:
+        pair: The output and the target, or the loss and `None`.
+        random: Whether it drew random numbers.
+        buffers: As it left them, in a step of training.
+    """
+
+    pair: tuple[Any, Any]
+    random: bool
+    buffers: Buffers | None
 
 
 class _TakesDerivatives(Exception):
@@ -112,8 +128,13 @@ class Evaluator:
         self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
     @contextmanager
-    def running(self, seed: int, extra: Substitutes | None = None) -> Iterator[None]:
+    def running(self, seed: int) -> Iterator[None]:
         """The setting in which all of the user's code runs. Enter it within a session."""
+        with self._isolated(seed), differentiable(twice=self.twice):
+            yield
+
+    @contextmanager
+    def _isolated(self, seed: int) -> Iterator[None]:
         with ExitStack() as stack:
             if self.objective.data.kept is None:  # a loader is drawing numbers too
                 stack.enter_context(private_randomness(self.devices, seed))
@@ -123,15 +144,16 @@ class Evaluator:
             enabled = self.autocast is not None
             # A cached cast would tie the graphs of different batches together.
             stack.enter_context(torch.autocast(self.device.type, self.autocast, enabled, False))
-            stack.enter_context(differentiable(twice=self.twice, extra=extra))
             yield
 
-    def forward(self, batch: Batch) -> tuple[Any, Any]:
-        """The output and the target, or the loss and `None`. Call it within `running`."""
+    def forward(self, batch: Batch, seed: int = 0, extra: Substitutes | None = None) -> Forward:
+        """Runs the model, with `extra` substitutes. Call it within a session."""
         objective = self.objective
         batch = batches.private_copy(batches.on_device(batch, self.device))
-        with parameters.guarded(self.all_parameters):
-            return run_forward(objective.model, objective.loss, objective.forward, batch)
+        with self._isolated(seed), parameters.guarded(self.all_parameters):
+            with differentiable(twice=self.twice, extra=extra):
+                pair = run_forward(objective.model, objective.loss, objective.forward, batch)
+            return Forward(pair, has_drawn(self.devices, seed), self._buffers())
 
     def piece(self, batch: Batch, seed: int, *, channels_last: bool = False) -> Piece:
         """The graph of the loss of these samples."""
@@ -151,10 +173,8 @@ class Evaluator:
         if self.objective.loss is None:
             extra |= recorder.substitutes()
         masks: list[Tensor] = []
-        noting = noting_masks(model, batch, masks) if self.finds_masks else ExitStack()
-        with self.running(seed, extra), noting:
-            outputs, target = self.forward(batch)
-            random, buffers = has_drawn(self.devices, seed), self._buffers()
+        with noting_masks(model, batch, masks) if self.finds_masks else ExitStack():
+            (outputs, target), random, buffers = self.forward(batch, seed, extra)
         samples = batches.count_samples(batch, outputs) or batches.count_samples(outputs) or 1
         if self.objective.loss is None:
             loss, weighed = self._given_loss(outputs, samples, recorder)
@@ -164,7 +184,7 @@ class Evaluator:
         piece.buffers = buffers
         return piece
 
-    def _buffers(self) -> list[tuple[nn.Module, str, Tensor]] | None:
+    def _buffers(self) -> Buffers | None:
         if not self.objective.is_step:
             return None
         return [
@@ -184,10 +204,9 @@ class Evaluator:
         recorder, loss = Recorder(), self.objective.loss
         assert loss is not None
         with ExitStack() as stack:
-            if not is_bare(
-                loss
-            ):  # the GGN needs the loss's Hessian, even where it does not need the model's
-                stack.enter_context(self.running(seed))
+            if not is_bare(loss):
+                stack.enter_context(self._isolated(seed))
+                # The GGN needs the loss's Hessian, even where it does not need the model's.
                 stack.enter_context(differentiable(twice=True))
             stack.enter_context(recorder)
             value = loss(outputs, target)

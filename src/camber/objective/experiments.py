@@ -18,7 +18,7 @@ from camber.objective import batches
 from camber.objective.batches import Batch
 from camber.objective.channels_last import with_channels_last
 from camber.objective.evaluation import Evaluator, Piece
-from camber.objective.isolation import has_drawn, replaced_values
+from camber.objective.isolation import replaced_values
 from camber.objective.nodes import kind, signature
 from camber.objective.parameters import frozen
 from camber.objective.precision import agree, noise_like, rounding
@@ -188,8 +188,8 @@ class Experiments:
             yield
 
     def _run(self, batch: Batch, *, channels_last: bool = False) -> list[Tensor]:
-        with self.evaluator.running(0, with_channels_last({}) if channels_last else None):
-            return [tensor.detach() for tensor in batches.tensors(self.evaluator.forward(batch))]
+        extra = with_channels_last({}) if channels_last else None
+        return batches.tensors(batches.detached(self.evaluator.forward(batch, 0, extra).pair))
 
     def _matches(self, whole: list[Tensor], part: list[Tensor], slack: float = 1) -> bool:
         dtypes = [self.evaluator.autocast, *(leaf.dtype for leaf in self.evaluator.leaves)]
@@ -239,9 +239,8 @@ class Experiments:
         with self._generic_weights(), ExitStack() as stack:
             if survey.random:  # masks follow the shape, so they would differ
                 stack.enter_context(evaluation_mode(self.evaluator.objective.model))
-            with self.evaluator.running(0):
-                whole = [t.detach() for t in batches.tensors(self.evaluator.forward(batch))]
-                random = has_drawn(self.evaluator.devices, 0)
+            pair, random, _ = self.evaluator.forward(batch)
+            whole = batches.tensors(batches.detached(pair))
             for cut in (slice(0, size), slice(window - size, window)):
                 expected = batches.take(whole, window, cut)
                 try:

@@ -3,7 +3,8 @@
 import random
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 
+@lru_cache(maxsize=256)
 def mix_seed(*parts: int) -> int:
     """One 32-bit seed from several integers. PyTorch's CPU generator reads no more bits."""
     return int(np.random.SeedSequence([part % 2**64 for part in parts]).generate_state(1)[0])
@@ -40,10 +42,18 @@ def reseed(devices: Iterable[torch.device], seed: int) -> None:
 
 def has_drawn(devices: Sequence[torch.device], seed: int) -> bool:
     """Whether a number was drawn since `reseed`. It moves the generators itself."""
-    states, following = _torch_states(devices), (np.random.random(), random.random())
+    return _glimpse(devices) != _glimpse_after_reseed(tuple(devices), seed)
+
+
+def _glimpse(devices: Iterable[torch.device]) -> tuple[Any, ...]:
+    states = [state.numpy().tobytes() for state in _torch_states(devices)]
+    return *states, np.random.random(), random.random()
+
+
+@lru_cache(maxsize=64)
+def _glimpse_after_reseed(devices: tuple[torch.device, ...], seed: int) -> tuple[Any, ...]:
     reseed(devices, seed)
-    untouched = all(map(torch.equal, states, _torch_states(devices)))
-    return not untouched or following != (np.random.random(), random.random())
+    return _glimpse(devices)
 
 
 @contextmanager
@@ -63,11 +73,16 @@ def private_randomness(devices: Sequence[torch.device], seed: int | None) -> Ite
         random.setstate(python)
 
 
-@contextmanager
-def recording_gradients() -> Iterator[None]:
+def recording_gradients() -> AbstractContextManager[Any]:
     """Undo a surrounding `no_grad` or `inference_mode`."""
-    with torch.inference_mode(False), torch.enable_grad():
-        yield
+    if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+        return nullcontext()
+    return torch.inference_mode(False)  # which also enables gradients
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    enabled = torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if enabled else nullcontext()
 
 
 @contextmanager

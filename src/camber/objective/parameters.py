@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from camber.base.errors import CamberError, InvalidArgument
 from camber.linalg.layout import Layout
+from camber.objective.isolation import without_autocast
 from camber.objective.precision import agree, rounding, widened
 
 
@@ -136,7 +137,7 @@ class Fingerprint:
         structure += map(id, self.model.parameters())
         exact: dict[Any, list[Tensor]] = {}
         projected = []
-        with torch.no_grad(), torch.autocast(state[0].device.type, enabled=False):
+        with torch.no_grad(), without_autocast(state[0].device):
             for tensor in state:
                 tensor = tensor if tensor.layout == torch.strided else tensor.to_sparse().values()
                 if tensor.ndim < 2 or tensor.numel() < 2**16 or not tensor.is_floating_point():

@@ -19,7 +19,12 @@ from camber.objective.custom_functions import check_custom_functions, refuse_hid
 from camber.objective.cutting import Plan
 from camber.objective.evaluation import Evaluator, Piece
 from camber.objective.experiments import Experiments, describe, remember
-from camber.objective.isolation import mix_seed, private_randomness, recording_gradients
+from camber.objective.isolation import (
+    mix_seed,
+    private_randomness,
+    recording_gradients,
+    without_autocast,
+)
 from camber.objective.losses.recognition import is_bare
 from camber.objective.nodes import kind, walk
 from camber.objective.objective import Objective
@@ -79,7 +84,7 @@ class Sweep(Evaluator):
         with ExitStack() as stack:
             stack.enter_context(recording_gradients())
             stack.enter_context(private_randomness(self.devices, self.objective.seed % 2**32))
-            stack.enter_context(torch.autocast(self.device.type, enabled=False))
+            stack.enter_context(without_autocast(self.device))
             stack.enter_context(parameters.exposed(self.all_parameters.values(), self.parameters))
             yield
 
@@ -191,10 +196,8 @@ class Sweep(Evaluator):
             return plan, False
         runs = []
         for cut in plan.cuts:
-            with self.running(0):
-                result = self.forward(batches.take(experiments.batch, samples, cut))
-            runs.append(batches.detached(result))
-            del result
+            part = batches.take(experiments.batch, samples, cut)
+            runs.append(batches.detached(self.forward(part).pair))
         joined = batches.join(runs)
         if joined is not None:
             loss, _ = self.loss_of(joined[0], joined[1], samples, 0)
@@ -221,9 +224,8 @@ class Sweep(Evaluator):
             raise InvalidArgument(
                 f"reduction={objective.reduction!r}, but the loss is a {loss.reduction}."
             )
-        holds_nan = bool(loss.output.detach().sum(dtype=self.dtype).isnan()) and bool(
-            loss.output.isnan().any()
-        )
+        output = loss.output.detach()
+        holds_nan = math.isnan(output.sum(dtype=self.dtype)) and bool(output.isnan().any())
         if holds_nan or not math.isfinite(float(loss.total.detach())):
             raise CamberError(
                 f"The {'output' if holds_nan else 'loss'} is not finite on batch "

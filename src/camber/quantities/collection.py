@@ -1,5 +1,6 @@
 """`collect`: the loop of the engine over an objective's data."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from camber.base.errors import CamberError, InvalidArgument
 from camber.base.quantities import KFRA, Loss, Quantity, SampleLosses
 from camber.hbp.kfra import kfra
+from camber.objective.isolation import recording_gradients, without_autocast
 from camber.objective.losses.given import refuse_curvature
 from camber.objective.objective import Objective
 from camber.objective.ranks import Sums
@@ -38,7 +40,7 @@ def collect(objective: Objective, *quantities: Quantity) -> Any:
     sweep = Sweep(objective, "collect")
     _check(quantities)
     job, distinct = start_job(sweep), [q for q in quantities if not isinstance(q, KFRA)]
-    with torch.inference_mode(False):
+    with recording_gradients():
         with sweep.failing_together():
             reducers = [REDUCERS[type(quantity)](quantity, job) for quantity in distinct]
         _prepare(sweep, reducers)
@@ -47,7 +49,7 @@ def collect(objective: Objective, *quantities: Quantity) -> Any:
             _one_pass(sweep, job, active)
             active = [reducer for reducer in active if not reducer.conclude(sweep.tally)]
             sweep.needs_order = True
-        with torch.autocast(sweep.device.type, enabled=False):
+        with without_autocast(sweep.device):
             found = iter([_finite(r.result(sweep.tally), r.quantity) for r in reducers])
     results = tuple(kfra(objective, q) if isinstance(q, KFRA) else next(found) for q in quantities)
     return results[0] if len(results) == 1 else results
@@ -92,14 +94,19 @@ def _one_pass(sweep: Sweep, job: Job, reducers: list[Reducer]) -> None:
         reducer.sums = {key: value for (owner, key), value in sums.items() if owner == index}
 
 
-def _finite(result: Any, quantity: Quantity) -> Any:
+def _telling_entries(result: Any) -> list[tuple[str, Tensor]]:
+    """Named tensors that are finite if the result is. A factor's diagonal bounds its entries."""
     if isinstance(result, dict | Tensor):
-        named = result if isinstance(result, dict) else {"the parameters": result}
-    else:
-        named = {part.run.name: part.trace() for part in result.parts}
-    sums = torch.stack([tensor.sum() for tensor in named.values()])
-    for (name, tensor), fine in zip(named.items(), sums.isfinite().tolist(), strict=True):
-        if not fine and not bool(tensor.isfinite().all()):
+        return list(result.items()) if isinstance(result, dict) else [("the parameters", result)]
+    named = [(part.run.name, side.diagonal) for part in result.parts for side in part.sides]
+    return named + [(p.run.name, p.eigenvalues) for p in result.parts if p.eigenvalues is not None]
+
+
+def _finite(result: Any, quantity: Quantity) -> Any:
+    named = _telling_entries(result)
+    sums = torch.stack([tensor.sum() for _, tensor in named]).tolist()
+    for (name, tensor), total in zip(named, sums, strict=True):
+        if not math.isfinite(total) and not bool(tensor.isfinite().all()):
             raise CamberError(
                 f"{type(quantity).__name__} is not finite for {name}, although the loss is. Some "
                 "operation has no finite derivative here (a root or a norm at zero), or overflows."

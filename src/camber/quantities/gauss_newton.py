@@ -14,7 +14,7 @@ from camber.graph.sample_gradient import SQUARES
 from camber.objective.evaluation import Piece
 from camber.objective.ranks import Tally
 from camber.quantities.reducer import Gradients, Job, Reducer, SampleStore, reduces
-from camber.quantities.sources import loss_hessian
+from camber.quantities.sources import Draws, loss_hessian
 
 
 def require_convex(sign: int, what: str) -> None:
@@ -40,7 +40,8 @@ class DiagonalReducer(Reducer):
             )
         self.names: Collection[str] = job.parameters
         self.rows: dict[str, Tensor] = {}
-        self._deferred: dict[str, tuple[Outer | Shift, Tensor]] = {}
+        self._deferred: dict[tuple[str, ...], tuple[list[Outer | Shift], Tensor]] = {}
+        self._defers = quantity.per_sample or self.source != Draws(1)
 
     def begin(self, piece: Piece, reader: Callable[[], Reader]) -> Collection[str]:
         if self.store is not None:
@@ -48,33 +49,51 @@ class DiagonalReducer(Reducer):
         return self.names
 
     def add(self, piece: Piece, gradients: Gradients, sign: int) -> None:
+        deferred: dict[str, Outer | Shift] = {}
         for name, gradient in gradients.items():
             if name not in self.names:
                 continue
             form = gradient.form
-            if isinstance(form, Outer | Shift) and form.left.shape[1] == 1:
-                # (l rᵀ)² = l² (r²)ᵀ and r is the same for all columns: one product serves them all.
-                if name not in self._deferred:
-                    self._deferred[name] = form, torch.zeros_like(form.left)
-                self._deferred[name][1].addcmul_(form.left, form.left, value=sign)
+            if self._defers and isinstance(form, Outer | Shift) and form.left.shape[1] == 1:
+                deferred[name] = form
             elif self.store is None:
                 self.accumulate_moment(name, gradient, SQUARES, sign)
             else:
                 for samples in gradient.parts():
                     part = gradient.explicit(samples)
                     self.rows[name][samples].addcmul_(part, part, value=sign)
+        self._defer(deferred, sign)
+
+    def _defer(self, forms: dict[str, Outer | Shift], sign: int) -> None:
+        """(l rᵀ)² = l² (r²)ᵀ, and r is the same for all columns: one product serves them all.
+
+        A weight and its bias have the same l, and share the sum of its squares.
+        """
+        sharing: dict[Any, tuple[Tensor, list[str]]] = {}
+        for name, form in forms.items():
+            left = form.left.flatten(1)
+            _, names = sharing.setdefault((left.data_ptr(), left.shape, left.stride()), (left, []))
+            names.append(name)
+        for left, names in sharing.values():
+            if (key := tuple(names)) not in self._deferred:
+                self._deferred[key] = [forms[name] for name in names], torch.zeros_like(left)
+            self._deferred[key][1].addcmul_(left, left, value=sign)
 
     def end(self, piece: Piece) -> None:
-        for name, (form, squares) in self._deferred.items():
-            squared: Outer | Shift = Shift(form.place, squares, None)
-            if isinstance(form, Outer):
-                squared = Outer(form.place, squares, Inputs.held(form.right[EVERY].square()))
-            shape = tuple(self.job.parameters[name].shape)
-            if self.store is None:
-                self.accumulate(name, form.place.expand(squared.total(), shape))
-            else:
-                self.rows[name] += form.place.expand(squared.explicit(EVERY), shape, 1)
+        for names, (forms, squares) in self._deferred.items():
+            for name, form in zip(names, forms, strict=True):
+                self._add_deferred(name, form, squares.reshape(form.left.shape))
         self._deferred = {}
+
+    def _add_deferred(self, name: str, form: Outer | Shift, squares: Tensor) -> None:
+        squared: Outer | Shift = Shift(form.place, squares, None)
+        if isinstance(form, Outer):
+            squared = Outer(form.place, squares, Inputs.held(form.right[EVERY].square()))
+        shape = tuple(self.job.parameters[name].shape)
+        if self.store is None:
+            self.accumulate(name, form.place.expand(squared.total(), shape))
+        else:
+            self.rows[name] += form.place.expand(squared.explicit(EVERY), shape, 1)
 
     def result(self, tally: Tally) -> dict[str, Tensor]:
         if self.store is None:

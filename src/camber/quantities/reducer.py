@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from camber.base.errors import warn
@@ -121,10 +122,12 @@ class Reducer:
 
     def scaled_sums(self, factor: float) -> dict[str, Tensor]:
         """The sums by parameter name, scaled in place; zeros for an unused parameter."""
-        return {
-            name: self.sums[name].mul_(factor) if name in self.sums else self.job.zeros(name)
-            for name in self.job.parameters
+        sums = {
+            n: self.sums[n] if n in self.sums else self.job.zeros(n) for n in self.job.parameters
         }
+        if factor != 1 and sums:
+            torch._foreach_mul_(list(sums.values()), factor)
+        return sums
 
 
 class SampleStore:

@@ -178,9 +178,10 @@ class BlockLoss(BatchLoss):
 
 def signed_roots(scale: Tensor) -> Iterator[tuple[int, Tensor]]:
     """The roots of the positive part of `scale` and, if there is one, of the negative part."""
-    yield 1, scale.clamp(min=0).sqrt()
-    if bool((scale < 0).any()):
-        yield -1, (-scale).clamp(min=0).sqrt()
+    if scale.numel() and float(scale.min()) < 0:
+        yield from ((sign, (sign * scale).clamp_(min=0).sqrt_()) for sign in (1, -1))
+    else:
+        yield 1, scale.sqrt()
 
 
 class KnownLoss(BlockLoss):

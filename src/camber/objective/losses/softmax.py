@@ -140,11 +140,13 @@ class CrossEntropy(KnownLoss):
         """The LDLᵀ factors of diag p − ppᵀ (Tanabe and Sagae 1992)."""
         p = self.probabilities
         tails = p.flip(-1).cumsum(-1).flip(-1).clamp_(min=torch.finfo(p.dtype).tiny)
+        scales = (self.scale[..., None] * p).div_(tails)[..., :-1].mul_(tails[..., 1:])
+        divisors = tails.neg_()
         for j in range(self.rank()):
-            vectors = torch.zeros_like(p)
+            vectors = p / divisors[..., j + 1 : j + 2]
+            vectors[..., :j] = 0
             vectors[..., j] = 1
-            vectors[..., j + 1 :] = -p[..., j + 1 :] / tails[..., j + 1, None]
-            yield self.scale * p[..., j] / tails[..., j] * tails[..., j + 1], vectors
+            yield scales[..., j], vectors
 
     def draws(self, count: int, generator: torch.Generator) -> Iterator[Column]:
         """The gradients at labels drawn from p."""

@@ -12,12 +12,13 @@ from torch import Tensor
 from camber.graph.forms import chunks
 from camber.graph.patches import Patches
 
-_BAND = 128  # narrower bands would save more arithmetic, at a worse rate
+_TILE = 16  # a cache line of float32
 
 
 def _bands(width: int) -> Iterator[tuple[int, int]]:
-    count = min(max(width // _BAND, 1), 8)
-    return pairwise([*(width * band // count // 16 * 16 for band in range(count)), width])
+    """Narrower bands would save more arithmetic, at a worse rate."""
+    count = max(width // 128, 1) if width < 1024 else min(width // 256, 16)
+    return pairwise([*(width * band // count // _TILE * _TILE for band in range(count)), width])
 
 
 def _add_product(target: Tensor, left: Tensor, right: Tensor) -> None:
@@ -35,7 +36,7 @@ def add_outer_products(total: Tensor, rows: Tensor) -> None:
         total += rows.square().sum(1)
         return
     for start, stop in _bands(rows.shape[2]):
-        _add_product(total[:, start:stop, :stop], rows[..., start:stop], rows[..., :stop])
+        _add_product(total[:, start:, start:stop], rows[..., start:], rows[..., start:stop])
 
 
 def add_overlapping_patches(total: Tensor, patches: Patches) -> None:
@@ -71,6 +72,8 @@ def symmetric(total: Tensor, factor: float) -> Tensor:
     if total.ndim == 2:
         return total.mul_(factor)
     for start, stop in _bands(total.shape[1]):
-        total[:, start:stop, :stop].mul_(factor)
-        total[:, :start, start:stop] = total[:, start:stop, :start].mT
+        band = total[:, start:stop, :stop].mul_(factor)
+        if start:  # by tiles, as the entries of a long column evict each other from the cache
+            tiles = band[..., :start].unflatten(2, (-1, _TILE)).transpose(1, 2).contiguous()
+            total[:, :start, start:stop].unflatten(1, (-1, _TILE)).copy_(tiles.mT)
     return total
