@@ -12,23 +12,10 @@ from PIL import Image, ImageOps
 from camber.base.errors import CamberError
 from camber.report.wording import counted
 
-_EXTENSIONS = frozenset(
-    f".{name}"
-    for name in [
-        "avif",
-        "bmp",
-        "gif",
-        "jfif",
-        "jpeg",
-        "jpg",
-        "pgm",
-        "png",
-        "ppm",
-        "tif",
-        "tiff",
-        "webp",
-    ]
-)
+_EXTENSIONS = frozenset({
+    ".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff",
+    ".webp",
+})  # fmt: skip
 
 
 def _is_hidden(name: str) -> bool:

@@ -59,9 +59,8 @@ class Place(NamedTuple):
             return values if values.shape[leading:] == shape else values.reshape(lead + shape)
         values = values.reshape(lead + self.size)
         if covers and order is not None:
-            return values.permute([*range(leading), *(leading + a for a in order)]).reshape(
-                lead + shape
-            )
+            axes = [*range(leading), *(leading + axis for axis in order)]
+            return values.permute(axes).reshape(lead + shape)
         whole = values.new_zeros(lead + shape)
         self.within(whole, leading).copy_(values)
         return whole

@@ -29,17 +29,8 @@ from camber.objective.nodes import (
 _DEEPEST = 16
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Where")
 _SETTINGS = (
-    "dim",
-    "dim0",
-    "dim1",
-    "dims",
-    "index",
-    "start",
-    "end",
-    "shifts",
-    "split_sizes",
-    "training",
-)
+    "dim", "dim0", "dim1", "dims", "index", "start", "end", "shifts", "split_sizes", "training",
+)  # fmt: skip
 
 
 @dataclass

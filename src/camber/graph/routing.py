@@ -9,17 +9,8 @@ _SELECTING = (
     "Embedding", "Sparse", "RepeatInterleave", "Cdist", "(custom)",
 )  # fmt: skip
 _BROADCASTING = (
-    "Add",
-    "Sub",
-    "Mul",
-    "Div",
-    "Where",
-    "MaskedFill",
-    "Maximum",
-    "Minimum",
-    "Expand",
-    "Repeat",
-)
+    "Add", "Sub", "Mul", "Div", "Where", "MaskedFill", "Maximum", "Minimum", "Expand", "Repeat",
+)  # fmt: skip
 
 
 def routed_inputs(graph: Graph, node: Node, samples: int) -> Iterator[Node]:

@@ -1,6 +1,7 @@
 """Replays the nodes that only rearrange a parameter on its way to a use."""
 
 from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor
 
@@ -20,6 +21,14 @@ def _slice(node: Node, view: Tensor, output: int) -> Tensor:
     return view[(*before, slice(start, stop, node._saved_step))]
 
 
+def _split(sizes: str, node: Node, view: Tensor, output: int) -> Tensor:
+    return view.split(getattr(node, sizes), signed(node._saved_dim))[output]
+
+
+def _transpose(node: Node, view: Tensor, output: int) -> Tensor:
+    return view.transpose(signed(node._saved_dim0), signed(node._saved_dim1))
+
+
 def _reshape(node: Node, view: Tensor, output: int) -> Tensor | None:
     reshaped = view.reshape(output_shape(node))
     shares_memory = reshaped.untyped_storage().data_ptr() == view.untyped_storage().data_ptr()
@@ -30,19 +39,13 @@ _VIEWS: dict[str, Callable[[Node, Tensor, int], Tensor | None]] = {
     **dict.fromkeys(COPIES, lambda node, view, output: view),
     **dict.fromkeys(RESHAPES, _reshape),
     "T": lambda node, view, output: view.t(),
-    "Transpose": lambda node, view, _: view.transpose(
-        signed(node._saved_dim0), signed(node._saved_dim1)
-    ),
+    "Transpose": _transpose,
     "Permute": lambda node, view, output: view.permute(*map(signed, node._saved_dims)),
     "Slice": _slice,
     "Select": lambda node, view, _: view.select(signed(node._saved_dim), signed(node._saved_index)),
     "Unbind": lambda node, view, output: view.select(signed(node._saved_dim), output),
-    "Split": lambda node, view, output: view.split(node._saved_split_size, signed(node._saved_dim))[
-        output
-    ],
-    "SplitWithSizes": lambda node, view, i: view.split(
-        node._saved_split_sizes, signed(node._saved_dim)
-    )[i],
+    "Split": partial(_split, "_saved_split_size"),
+    "SplitWithSizes": partial(_split, "_saved_split_sizes"),
 }
 
 

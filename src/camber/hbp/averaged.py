@@ -91,10 +91,9 @@ class Averaged:
 
     def is_plain_linear(self, stage: Stage) -> bool:
         """Whether the stage is a linear layer that sees one row of each sample."""
-        layer = stage.layer
-        return isinstance(layer, nn.Linear) and stage.output.size == self.samples * len(
-            layer.weight
-        )
+        if not isinstance(stage.layer, nn.Linear):
+            return False
+        return stage.output.size == self.samples * len(stage.layer.weight)
 
     def _through(self, derivative: Derivative, hessian: Tensor) -> Tensor:
         """The averaged KᵀHK, in the cheapest way that experiments on the Kₙ allow."""

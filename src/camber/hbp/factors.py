@@ -28,6 +28,11 @@ class Factors:
     arrangement: Arrangement | None = None
     bias: Run | None = None
 
+    @property
+    def form(self) -> tuple[Any, ...]:
+        """What two must have in common to be added."""
+        return self.output.shape, self.rows == 0, self.bias
+
     def __add__(self, other: "Factors") -> "Factors":
         rows, mean, root = self.rows + other.rows, None, None
         if self.input is not None and other.input is not None:
@@ -92,11 +97,7 @@ def add_factors(total: dict[str, Factors], batch: dict[str, Factors]) -> dict[st
     result, shared = total | batch, dict[tuple[int, int], Tensor]()
     for name in total.keys() & batch.keys():
         old, new = total[name], batch[name]
-        if (old.output.shape, old.rows == 0, old.bias) != (
-            new.output.shape,
-            new.rows == 0,
-            new.bias,
-        ):
+        if old.form != new.form:
             raise CamberError(f"{name} is used in another way in each batch. Pass one batch.")
         both = old + new
         output = shared.setdefault((id(old.output), id(new.output)), both.output)

@@ -137,11 +137,8 @@ def _stages(
             boundary = Port.of(value) if value.requires_grad else None
             for layer in link:
                 value = layer(value)
-            return (
-                source,
-                boundary,
-                last(value) if target is None else last(value, _ordinary(target)),
-            )
+            arguments = () if target is None else (_ordinary(target),)
+            return source, boundary, last(value, *arguments)
 
     with recording(root) as calls:
         source, boundary, value = run()

@@ -8,7 +8,6 @@ import numpy as np
 from array_api_compat import (
     array_namespace,
     is_array_api_obj,
-    is_jax_namespace,
     is_torch_array,
     is_torch_namespace,
     to_device,
@@ -58,14 +57,6 @@ def convert(array: Array, xp: Any, dtype: Any, device: Any) -> Array:
         array = xp.astype(array, dtype)
     # A JAX array may be a tracer, which has no device; JAX moves its operands itself.
     return to_device(array, device) if is_torch_namespace(xp) and device is not None else array
-
-
-def assign(xp: Any, target: Array, index: Any, values: Array) -> Array:
-    """`target` with `values` at `index`, written in place where the library allows it."""
-    if is_jax_namespace(xp):
-        return target.at[index].set(values)
-    target[index] = values
-    return target
 
 
 def as_scalar(value: object) -> float | None:

@@ -161,6 +161,12 @@ def logdet(
             integral(chain)  # which refuses
         return chain.exhausted or size * residual**2 <= _SETTLED
 
+    def drift(chain: _Chain) -> float:
+        """The change over the last quarter of the steps, which shows how far off the limit is."""
+        if settled(chain):
+            return 0.0
+        return abs(integral(chain, 3 * steps // 4) - integral(chain)) if steps > 1 else math.inf
+
     if size <= min(probes * steps, _LARGEST_DENSE, products.affordable):
         matrix = host(detached(products.operator.to_dense()))
         if not np.isfinite(matrix).all():
@@ -171,16 +177,7 @@ def logdet(
     chains = _chains(products, probes, steps, settled)
     samples = np.array([integral(chain) for chain in chains])
     error = widening(probes) * samples.std(ddof=1) / math.sqrt(probes) if probes > 1 else math.inf
-    # The last quarter of the steps shows how far the quadrature still is from its limit.
-    drifts = [
-        0.0
-        if settled(chain)
-        else abs(integral(chain, 3 * steps // 4) - sample)
-        if steps > 1
-        else math.inf
-        for chain, sample in zip(chains, samples, strict=True)
-    ]
-    bias = float(np.mean(drifts))
+    bias = float(np.mean([drift(chain) for chain in chains]))
     if bias > max(error, _SETTLED):
         warn(
             f"logdet is too high: it still fell by {bias:.3g} over the last quarter of its {steps} "

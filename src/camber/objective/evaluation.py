@@ -15,7 +15,7 @@ from camber.objective import batches, parameters
 from camber.objective.batches import Batch
 from camber.objective.channels_last import with_channels_last
 from camber.objective.forward import run_forward
-from camber.objective.isolation import has_drawn, private_randomness, reseed, restored
+from camber.objective.isolation import Buffers, has_drawn, private_randomness, reseed, restored
 from camber.objective.kernels import unfused_layer_norm
 from camber.objective.losses.base import BatchLoss
 from camber.objective.losses.general import GeneralLoss
@@ -29,8 +29,6 @@ from camber.objective.substitutes import Substitutes, differentiable
 
 if TYPE_CHECKING:
     from camber.objective.objective import Objective
-
-Buffers = list[tuple[nn.Module, str, Tensor]]
 
 
 @dataclass

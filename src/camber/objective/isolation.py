@@ -12,6 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+Buffers = list[tuple[nn.Module, str, Tensor]]
+"""Values of buffers, each with its module and its name there."""
+
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 

@@ -12,7 +12,7 @@ from camber.base.errors import InvalidArgument, require_choice, require_count
 from camber.base.memory import free_bytes
 from camber.objective import parameters
 from camber.objective.data import Data
-from camber.objective.isolation import mix_seed
+from camber.objective.isolation import Buffers, mix_seed
 
 
 class Objective:
@@ -89,7 +89,7 @@ class Objective:
         self.layout = parameters.choose(model, params)
         self.has_warned = False
         self.is_step = False
-        self.new_buffers: list[tuple[nn.Module, str, Tensor]] | None = None
+        self.new_buffers: Buffers | None = None
         self._budget: int | None = self.memory
 
     def __repr__(self) -> str:

@@ -16,7 +16,8 @@ from camber.objective.ranks import Sums
 from camber.objective.sweep import Sweep
 from camber.quantities import gram, hessian_diagonal, statistics  # noqa: F401 (they register)
 from camber.quantities.engine import feed
-from camber.quantities.kronecker.eigenvalues import FactorReducer
+from camber.quantities.kronecker import eigenvalues  # noqa: F401 (it registers)
+from camber.quantities.kronecker.factors import FactorReducer
 from camber.quantities.objective_values import GradientReducer
 from camber.quantities.reducer import REDUCERS, Job, Reducer
 from camber.quantities.sources import LossGradient

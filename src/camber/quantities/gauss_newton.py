@@ -119,7 +119,7 @@ class RootReducer(Reducer):
         samples = max(job.expected_samples or 0, self._samples)
         job.require_fit(
             f"SqrtGGN with {self._width:,} columns for {samples:,} samples",
-            self._width * samples * sum(parameter.numel() for parameter in job.parameters.values()),
+            self._width * samples * job.entries,
             "Use SqrtGGN(samples=1), fewer samples or `params`, or the GGN operator.",
         )
         self.pieces.append({name: job.zeros(name, count, piece.samples) for name in job.parameters})

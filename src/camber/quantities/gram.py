@@ -105,9 +105,8 @@ def _inner(first: SampleGradient, second: SampleGradient) -> Tensor:
         if one.gram_cost * other.positions <= 1 and pairs <= _WORKING_ENTRIES:
             pattern = "ntgo,msgo->gntms"
             lefts = torch.einsum(pattern, one.left, other.left)
-            return lefts.mul_(torch.einsum(pattern, one.right[EVERY], other.right[EVERY])).sum(
-                (0, 2, 4)
-            )
+            rights = torch.einsum(pattern, one.right[EVERY], other.right[EVERY])
+            return lefts.mul_(rights).sum((0, 2, 4))
     step = max(_WORKING_ENTRIES // max(math.prod(first.shape), 1), 1)
     block = first.like.new_empty(first.samples, second.samples)
     for row in range(0, first.samples, step):

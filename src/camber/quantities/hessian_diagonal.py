@@ -179,13 +179,11 @@ class _Products:
         diagonal = inputs.new_zeros(
             groups * outputs, samples if self.reducer.per_sample else 1, inputs.shape[3]
         )
-        for columns in torch.arange(groups * outputs * positions, device=slope.device).split(
-            self.step
-        ):
+        every = torch.arange(groups * outputs * positions, device=slope.device)
+        for columns in every.split(self.step):
             channel, position = columns // positions, columns % positions
-            units = slope.new_zeros(len(columns), slope.numel()).scatter_(
-                1, numbers[channel, position], 1
-            )
+            units = slope.new_zeros(len(columns), slope.numel())
+            units.scatter_(1, numbers[channel, position], 1)
             products = pull_back_many([slope], [edge], [units.view(-1, *slope.shape)])[0]
             if products is None:
                 return
@@ -223,16 +221,14 @@ class _Products:
 
     def _by_entries_and_rows(self, name: str, step: Direct) -> None:
         """A product reaches the parameter through its one use, whose rule splits it by sample."""
-        leaf, rows = self.job.parameters[name], self.reducer.rows[name]
+        leaf, rows = self.job.parameters[name], self.reducer.rows[name].view(self.piece.samples, -1)
         slope = self._slope(leaf, self.cotangent)
         for entries, units in () if slope is None else _unit_vectors(slope, self.step):
             products = pull_back_many([slope], [GradientEdge(step.node, 0)], [units])[0]
-            for entry, product in (
-                () if products is None else zip(entries.tolist(), products, strict=True)
-            ):
-                forms = [self._form(step, product)]
-                gradient = SampleGradient(tuple(leaf.shape), list(forms), len(rows), self.job.like)
-                rows.view(len(rows), -1)[:, entry] = gradient.explicit(EVERY).reshape(
-                    len(rows), -1
-                )[:, entry]
+            if products is None:
+                return
+            for entry, product in zip(entries.tolist(), products, strict=True):
+                form = self._form(step, product)
+                gradient = SampleGradient(tuple(leaf.shape), [form], len(rows), self.job.like)
+                rows[:, entry] = gradient.explicit(EVERY).reshape(rows.shape)[:, entry]
             self._tick(len(entries))

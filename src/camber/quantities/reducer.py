@@ -43,6 +43,11 @@ class Job:
     progress: bool | None = None
     has_warned: bool = field(default=False, init=False)
 
+    @property
+    def entries(self) -> int:
+        """P."""
+        return sum(parameter.numel() for parameter in self.parameters.values())
+
     def zeros(self, name: str, *leading: int) -> Tensor:
         return allocation.empty(self.like, (*leading, *self.parameters[name].shape)).zero_()
 
@@ -141,8 +146,7 @@ class SampleStore:
 
     def _reserve(self, count: int) -> None:
         job = self.job
-        size = sum(parameter.numel() for parameter in job.parameters.values())
-        job.require_fit(f"{self.what} of {count:,} samples", count * size, self.alternative)
+        job.require_fit(f"{self.what} of {count:,} samples", count * job.entries, self.alternative)
         for name, parameter in job.parameters.items():
             grown = allocation.empty(job.like, (count, *parameter.shape))
             if self._filled:
@@ -154,9 +158,7 @@ class SampleStore:
         """The rows of the next samples, not initialised."""
         start, stop = self._filled, self._filled + count
         if stop > self._capacity:
-            size = (
-                sum(p.numel() for p in self.job.parameters.values()) * self.job.like.element_size()
-            )
+            size = self.job.entries * self.job.like.element_size()
             self._reserve(max(stop, min(2 * self._capacity, self.job.memory // size)))
         self._filled = stop
         return {name: tensor[start:stop] for name, tensor in self.tensors.items()}

@@ -66,10 +66,8 @@ def _layers(report: Report) -> list[str]:
     if len(layers) > _SHOWN_LAYERS:
         by_share = "curvature" in report.unavailable
         ranked = sorted(layers, key=lambda x: -(x.top_share if by_share else x.curvature or 0))
-        layers, heading = (
-            ranked[:_SHOWN_LAYERS],
-            f"The {_SHOWN_LAYERS} most curved of {len(layers)} layers",
-        )
+        heading = f"The {_SHOWN_LAYERS} most curved of {len(layers)} layers"
+        layers = ranked[:_SHOWN_LAYERS]
     if "curvature" not in report.unavailable:
         heading += f" (curvature: trace of the GGN, {curvature_method(report)})"
     rows: list[tuple[str, ...]] = [("", "parameters", "curvature", "gradient", "noise")]

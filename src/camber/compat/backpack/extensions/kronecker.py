@@ -143,9 +143,8 @@ def _reducers(found: BackwardPass, draws: int | None) -> list[FactorReducer]:
     convolved = _convolved(found)
     groups: dict[str, dict[str, Tensor]] = {}
     for name, parameter in found.parameters.items():
-        groups.setdefault("backpack" if id(parameter) in convolved else "expand", {})[name] = (
-            parameter
-        )
+        sharing = "backpack" if id(parameter) in convolved else "expand"
+        groups.setdefault(sharing, {})[name] = parameter
     return [
         _SomeFactors(quantity, replace(found.job, parameters=chosen), sharing)
         for sharing, chosen in groups.items()

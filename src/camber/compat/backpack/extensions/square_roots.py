@@ -46,7 +46,7 @@ class _ColumnReducer(Reducer):
         samples = piece.samples if self.indices is None else len(self.indices)
         job.require_fit(
             f"A square root of the GGN with {count:,} columns for {samples:,} samples",
-            count * samples * sum(parameter.numel() for parameter in job.parameters.values()),
+            count * samples * job.entries,
             "Use SqrtGGNMC, `subsampling` or a smaller batch.",
         )
         self.sums = {name: job.zeros(name, count, samples) for name in job.parameters}
