@@ -1,19 +1,20 @@
 """Time and peak memory of `camber.jax` beside `optax.second_order`, as a Markdown table.
 
 Every figure comes from a process of its own, on a 784-H-10 tanh network with 16 samples in
-float32, under `jit`. A process that passes the memory limit is stopped.
+float32, under `jit`. A process that passes the memory limit is stopped. It needs Linux.
 
     python benchmarks/jax_peers.py
 """
 
 import json
-import resource
+import re
 import statistics
 import subprocess
 import sys
 import time
 import warnings
 from importlib import import_module
+from pathlib import Path
 
 import psutil
 
@@ -55,8 +56,8 @@ def measure(library, function, hidden):
         start = time.perf_counter()
         result = jax.block_until_ready(compiled(*arguments))
         seconds.append(time.perf_counter() - start)
-    unit = 1 if sys.platform == "darwin" else 1024
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    # Not getrusage, whose peak starts at that of the parent process.
+    peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
     return statistics.median(seconds), peak, float(jnp.linalg.norm(ravel_pytree(result)[0]))
 
 

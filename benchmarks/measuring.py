@@ -1,5 +1,6 @@
 """Time, peak memory and Markdown tables."""
 
+import os
 import time
 from itertools import accumulate
 
@@ -31,6 +32,7 @@ def peak_bytes(call, device):
         before = backend.memory_allocated()
         call()
         return backend.max_memory_allocated() - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or each start and stop is logged
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         call()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
