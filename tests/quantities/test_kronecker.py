@@ -1,5 +1,6 @@
 import pytest
 import torch
+from hypothesis import assume, given, settings, strategies as st
 from torch import nn
 from torch.nn import functional as F
 
@@ -103,6 +104,29 @@ def test_equals_curvlinops(curvlinops, convolutional, sharing):
     )
     ours = camber.collect(problem.objective(4, 3), camber.KFLR(sharing=sharing)).to_dense()
     assert_near(ours, peer @ torch.eye(len(ours), dtype=torch.float64))
+
+
+@settings(max_examples=100)
+@given(*[st.integers(1, most) for most in (4, 3, 6, 2)], st.integers(0, 5))
+def test_a_convolutions_input_factor_is_the_mean_over_its_patches(
+    kernel, dilation, height, groups, padding
+):
+    assume(height + 2 * padding > dilation * (kernel - 1))
+    window = {"kernel_size": (kernel, 2), "dilation": (dilation, 1), "padding": (padding, 1)}
+    model = nn.Conv2d(4, 2, groups=groups, **window).double()
+    x = torch.randn(3, 4, height, 3).double()
+    objective = camber.Objective(model, nn.MSELoss(), (x, torch.zeros_like(model(x))))
+    patches = F.unfold(x, **window).unflatten(1, (groups, -1))
+    expected = torch.einsum("ngit,ngjt->gij", patches, patches) / (3 * patches.shape[3])
+    found = camber.collect(objective, camber.KFAC()).blocks["weight"].factors[1]
+    assert_near(found, expected.squeeze(0))
+
+
+@pytest.mark.parametrize("width", [255, 256, 1023, 1100])
+def test_factors_are_whole_at_any_number_of_bands(width):
+    model, x = nn.Linear(width, 3).double(), torch.randn(4, width).double()
+    objective = camber.Objective(model, nn.CrossEntropyLoss(), (x, torch.arange(4) % 3))
+    assert_near(camber.collect(objective, camber.KFAC()).blocks["weight"].factors[1], x.T @ x / 4)
 
 
 def test_sampled_factors_converge():

@@ -45,26 +45,37 @@ def add_overlapping_patches(total: Tensor, patches: Patches) -> None:
     Block (a, b) of the sum is Σₕ Uₕ₊ₐᵀ Uₕ₊ᵦ over the lines U. Blocks with the same a − b run over
     nearly the same lines, so each stretch of lines is multiplied once for all of them.
     """
-    window, (samples, _, groups, _) = patches.window, patches.shape
-    height, gap, count = window.kernel[0], window.dilation[0], window.positions[0]
-    width = patches.shape[3] // height
-    blocks = total.view(groups, height, width, height, width)
+    samples, _, groups, entries = patches.shape
+    height, gap = patches.window.kernel[0], patches.window.dilation[0]
+    blocks = total.view(groups, height, entries // height, height, entries // height)
     for part in chunks(samples, patches.entries_each // height, total):
         view = patches.lines(part).transpose(0, 1)
-        lines = view.reshape(len(view), -1, groups, width)
+        lines = view.reshape(len(view), -1, groups, entries // height)
         for offset in range(height):
-            starts = [b * gap for b in range(height - offset)]
-            for first, last in pairwise(sorted({*starts, *(start + count for start in starts)})):
-                covering = [b for b, start in enumerate(starts) if start <= first < start + count]
+            for first, last, covering in _stretches(patches, offset):
                 lower, upper = (
                     lines[first + shift : last + shift].flatten(0, 1).transpose(0, 1)
                     for shift in (offset * gap, 0)
                 )
                 product = lower.mT @ upper
                 for b in covering:
-                    blocks[:, b + offset, :, b] += product
+                    blocks[:, b + offset, :, b].add_(product)
                     if offset:
-                        blocks[:, b, :, b + offset] += product.mT
+                        blocks[:, b, :, b + offset].add_(product.mT)
+
+
+def _stretches(patches: Patches, offset: int) -> Iterator[tuple[int, int, list[int]]]:
+    """Runs of lines outside the padding, each with the b whose block (b + offset, b) has it."""
+    window = patches.window
+    gap, padding = window.dilation[0], window.padding[0]
+    lowest, highest = padding, padding + patches.images.shape[3] - offset * gap
+    spans = [
+        (max(b * gap, lowest), min(b * gap + window.positions[0], highest))
+        for b in range(window.kernel[0] - offset)
+    ]
+    for first, last in pairwise(sorted({end for span in spans for end in span})):
+        if covering := [b for b, (start, stop) in enumerate(spans) if start <= first < stop]:
+            yield first, last, covering
 
 
 def symmetric(total: Tensor, factor: float) -> Tensor:
