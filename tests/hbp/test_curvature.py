@@ -63,6 +63,34 @@ def test_a_last_link_belongs_to_the_loss(residual):
         close(curvature(linked, residual=residual, **options), expected.to_dense())
 
 
+class Permuted(nn.Module):
+    def forward(self, x):
+        return x[:, torch.arange(x.shape[1]).roll(1)]
+
+
+def likelihood_by_hand(output, target):
+    return F.nll_loss(output, target.argmax(1), reduction="none").mean()
+
+
+@pytest.mark.parametrize(
+    ("tail", "loss"),
+    [
+        ([nn.Sigmoid(), Permuted()], F.binary_cross_entropy),
+        ([nn.Sigmoid()], lambda output, target: 2 * F.binary_cross_entropy(output, target)),
+        ([nn.LogSoftmax(1)], likelihood_by_hand),
+        ([nn.LogSoftmax(1), Permuted()], likelihood_by_hand),
+        ([Logarithm()], likelihood_by_hand),
+    ],
+)
+def test_a_links_second_derivative_counts_once(tail, loss):
+    (body, x), (y, _) = ref.mlp(), ref.cross_entropy()
+    model, hot = nn.Sequential(*body, *tail), F.one_hot(y).double()
+    objective = Objective(model, loss, (x, hot))
+    blocks = ref.hessian_blocks(model, x, lambda output: loss(output, hot))
+    close(curvature(objective), torch.block_diag(*blocks.values()))
+    close(curvature(objective, residual="zero"), camber.GGN(objective).block_diagonal().to_dense())
+
+
 def test_chosen_parameters_and_staleness():
     (model, x), (_, loss) = ref.mlp(), ref.cross_entropy()
     model.requires_grad_(False)

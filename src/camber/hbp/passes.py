@@ -20,8 +20,10 @@ from camber.objective.batches import Batch
 from camber.objective.evaluation import Piece
 from camber.objective.losses.base import BatchLoss
 from camber.objective.losses.elementwise import BinaryCrossEntropy
+from camber.objective.losses.general import GeneralLoss
+from camber.objective.losses.links import last_nodes
 from camber.objective.losses.softmax import NegativeLogLikelihood
-from camber.objective.nodes import REARRANGEMENTS, kind
+from camber.objective.nodes import Node, kind
 from camber.objective.sweep import Sweep
 
 _LINKS: dict[type, str] = {NegativeLogLikelihood: "LogSoftmax", BinaryCrossEntropy: "Sigmoid"}
@@ -109,6 +111,13 @@ def _tracked(module: nn.Module, args: tuple) -> tuple:
     return (*map(track, args[:1]), *args[1:])
 
 
+def _link_node(loss: BatchLoss) -> Node | None:
+    """The model's last log-softmax or sigmoid, if the loss's Hessian accounts for it."""
+    is_linked = isinstance(loss, GeneralLoss) and loss.link is not None
+    kinds = _LINKS.values() if is_linked else [_LINKS.get(type(loss))]
+    return next((node for node in last_nodes(loss.output) if kind(node) in kinds), None)
+
+
 def loss_derivatives(loss: BatchLoss, residual: str) -> tuple[Port, Product, Tensor]:
     """Where the loss begins, its link included, and its Hessian and gradient there."""
     end = output = Port.of(loss.output)
@@ -118,15 +127,15 @@ def loss_derivatives(loss: BatchLoss, residual: str) -> tuple[Port, Product, Ten
         return loss.hessian_times(tangent.view(output.shape)).flatten()
 
     hessian: Product = in_output
-    node: Any = output.edge.node
-    while kind(node) in REARRANGEMENTS:
-        node = node.next_functions[0][0]
-    if kind(node) == _LINKS.get(type(loss)):
+    if (node := _link_node(loss)) is not None:
         before, index = node.next_functions[0]
         form = before._input_metadata[index]
         end = Port(GradientEdge(before, index), torch.Size(form.shape), form.dtype, output.device)
         link = Derivative(output, end, "the loss")
         hessian, gradient = carried(link, in_output, None, "zero"), link.pull(gradient)
+    elif isinstance(loss, GeneralLoss) and loss.link is not None and residual == "exact":
+        # A log-softmax that is written out stays among the stages, which add its residual.
+        return loss_derivatives(loss.without_link(), residual)
     if isinstance(loss, NegativeLogLikelihood) and residual == "exact":
         # `hessian_times` stands in for any log-softmax, whose residual would then count twice.
         total = Derivative(Port.of(loss.total), end, "the loss")

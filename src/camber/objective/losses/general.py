@@ -1,5 +1,6 @@
 """Any other loss, through its own derivatives in the output."""
 
+import copy
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
@@ -105,6 +106,13 @@ class GeneralLoss(BlockLoss):
         check_custom_functions(walk(self._local), lambda: self._value_at(self.leaf), [self.leaf])
         value = self._local if self.link is None else self._value_at(self.link(self.leaf))
         return self._slope(value, self.leaf, create_graph=True)
+
+    def without_link(self) -> "GeneralLoss":
+        """The same loss, with its own Hessian in the output."""
+        plain = copy.copy(self)
+        plain.link = None
+        vars(plain).pop("_differentiable_gradient", None)
+        return plain
 
     def hessian_times(self, tangent: Tensor) -> Tensor:
         return widened(gradients([self._differentiable_gradient], [self.leaf], [tangent])[0])

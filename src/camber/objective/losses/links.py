@@ -15,7 +15,7 @@ from camber.objective.nodes import REARRANGEMENTS, Node, kind
 from camber.objective.precision import rounding, widened
 
 
-def _last_nodes(output: Tensor) -> Iterator[Node]:
+def last_nodes(output: Tensor) -> Iterator[Node]:
     """From the output back to the last node that computes something."""
     node: Node = output.grad_fn
     while node is not None:
@@ -24,12 +24,12 @@ def _last_nodes(output: Tensor) -> Iterator[Node]:
 
 
 def follows_sigmoid(output: Tensor) -> bool:
-    return any(kind(node) == "Sigmoid" for node in _last_nodes(output))
+    return any(kind(node) == "Sigmoid" for node in last_nodes(output))
 
 
 def log_probabilities(output: Tensor, axis: int) -> Tensor:
     """Where the entries along `axis` are a log-softmax, however that was written."""
-    dtypes = [output.dtype, *(node._input_metadata[0].dtype for node in _last_nodes(output))]
+    dtypes = [output.dtype, *(node._input_metadata[0].dtype for node in last_nodes(output))]
     tolerance = max(1e-6, *map(rounding, dtypes))
     return widened(output.detach()).logsumexp(axis).abs() <= tolerance
 
