@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -23,6 +22,7 @@ from camber.objective.nodes import (
     is_custom,
     kind,
     output_shape,
+    reachable,
     signature,
 )
 
@@ -61,16 +61,6 @@ Route = list[Direct | Through]
 
 class NoRoute(Exception):
     """The parameter takes the general path. The message says why."""
-
-
-def _reachable(starts: Iterable[Node], following: Callable[[Node], Iterable[Node]]) -> set[Node]:
-    pending, found = list(starts), set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in found:
-            found.add(node)
-            pending += following(node)
-    return found
 
 
 class Router:
@@ -203,7 +193,7 @@ class Router:
     def _activations(self) -> set[Node]:
         """The nodes whose output is known to differ from sample to sample."""
         separate = (node for (node, _), found in self._owners.items() if found and found.certain)
-        return _reachable(separate, lambda node: (use[0] for use in self.consumers.get(node, ())))
+        return reachable(separate, lambda node: (use[0] for use in self.consumers.get(node, ())))
 
     @cached_property
     def _before_routing(self) -> set[Node]:
@@ -211,4 +201,4 @@ class Router:
         routed = (
             s for node in self.graph for s in routed_inputs(self.graph, node, self.piece.samples)
         )
-        return _reachable(routed, lambda node: (source for source, _ in self.graph[node]))
+        return reachable(routed, lambda node: (source for source, _ in self.graph[node]))

@@ -161,11 +161,11 @@ def logdet(
             integral(chain)  # which refuses
         return chain.exhausted or size * residual**2 <= _SETTLED
 
-    def drift(chain: _Chain) -> float:
+    def drift(chain: _Chain, value: float) -> float:
         """The change over the last quarter of the steps, which shows how far off the limit is."""
         if settled(chain):
             return 0.0
-        return abs(integral(chain, 3 * steps // 4) - integral(chain)) if steps > 1 else math.inf
+        return abs(integral(chain, 3 * steps // 4) - value) if steps > 1 else math.inf
 
     if size <= min(probes * steps, _LARGEST_DENSE, products.affordable):
         matrix = host(detached(products.operator.to_dense()))
@@ -177,7 +177,7 @@ def logdet(
     chains = _chains(products, probes, steps, settled)
     samples = np.array([integral(chain) for chain in chains])
     error = widening(probes) * samples.std(ddof=1) / math.sqrt(probes) if probes > 1 else math.inf
-    bias = float(np.mean([drift(chain) for chain in chains]))
+    bias = float(np.mean(list(map(drift, chains, samples))))
     if bias > max(error, _SETTLED):
         warn(
             f"logdet is too high: it still fell by {bias:.3g} over the last quarter of its {steps} "

@@ -89,10 +89,9 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def isolated(*roots: nn.Module, seed: int | None = None) -> Iterator[None]:
-    """Run modules with gradients, and leave them and the random state as they were."""
-    modules = list({id(m): m for root in roots for m in root.modules()}.values())
-    devices = list({p.device for root in roots for p in root.parameters()})
+def isolated(root: nn.Module, seed: int | None = None) -> Iterator[None]:
+    """Run a module with gradients, and leave it and the random state as they were."""
+    modules, devices = list(root.modules()), list({p.device for p in root.parameters()})
     with recording_gradients(), private_randomness(devices, seed), restored(modules):
         yield
 

@@ -1,6 +1,6 @@
 """Walking and differentiating an autograd graph."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -53,6 +53,16 @@ def walk(*roots: Tensor) -> Graph:
         if node is not None and node not in found:
             found[node] = inputs = node.next_functions
             pending += [source for source, _ in inputs]
+    return found
+
+
+def reachable(starts: Iterable[Node], following: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    pending, found = list(starts), set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in found:
+            found.add(node)
+            pending += following(node)
     return found
 
 

@@ -13,7 +13,7 @@ from torch.autograd.graph import GradientEdge
 
 from camber.base.errors import CamberError
 from camber.compat.backpack.recording import COMPUTED
-from camber.objective.nodes import Graph, Node, kind, pull_back
+from camber.objective.nodes import Graph, Node, kind, pull_back, reachable
 
 Edge = tuple[Node, int]
 
@@ -67,12 +67,7 @@ def find_cut(
                 users[edge[0]].append(node)
 
     def downstream(nodes: Iterable[Node]) -> set[Node]:
-        found, pending = set(), list(nodes)
-        while pending:
-            if (node := pending.pop()) not in found:
-                found.add(node)
-                pending += users.get(node, ())
-        return found
+        return reachable(nodes, lambda node: users.get(node, ()))
 
     of_cut = downstream(node for nodes in met.values() for node in nodes)
     aside = downstream(leaf for leaf in leaves if leaf in users) - of_cut

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from camber.objective.losses import elementwise, softmax
 from camber.objective.losses.base import KnownLoss, folded_owner
@@ -43,7 +44,7 @@ def is_bare(loss: Any) -> bool:
     return type(loss) in known and not (loss._forward_hooks or loss._forward_pre_hooks)
 
 
-class Recorder(Substitution):
+class Recorder(TorchFunctionMode):
     """Evaluates known losses term by term, and notes each call.
 
     Attributes:
@@ -52,7 +53,7 @@ class Recorder(Substitution):
     """
 
     def __init__(self) -> None:
-        super().__init__({})
+        super().__init__()
         self.calls: list[tuple[Tensor, KnownLoss, list[Tensor]]] = []
         self.called: set[Any] = set()
         self._counts: set[float] = set()
