@@ -135,9 +135,14 @@ def test_logdet_refuses_one_negative_eigenvalue(size):
         camber.logdet(diagonal_operator(padded([-0.1], low=1, high=2, size=size)))
 
 
-def test_logdet_refuses_a_singular_matrix_and_warns_of_too_few_steps():
-    with pytest.raises(camber.CamberError, match="Raise damping"):
-        camber.logdet(with_spectrum(padded([])))
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_logdet_refuses_a_singular_matrix_however_its_zero_is_rounded(dtype):
+    for seed in range(50):
+        with pytest.raises(camber.CamberError, match="Raise damping"):
+            camber.logdet(with_spectrum(padded([]), seed).astype(dtype))
+
+
+def test_logdet_warns_of_too_few_steps():
     with pytest.warns(camber.ConvergenceWarning, match="Raise steps"):
         camber.logdet(diagonal_operator(np.geomspace(1e-6, 1, 5000)), probes=4, steps=10)
 

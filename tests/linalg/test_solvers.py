@@ -79,6 +79,15 @@ def test_stopping_short_warns(method, matrix, options):
 
 
 @each_method
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_singular_system_ends_early_however_its_zero_is_rounded(method, dtype):
+    for seed in range(20):
+        matrix = with_spectrum(padded([]), seed).astype(dtype)
+        with pytest.warns(camber.ConvergenceWarning, match="singular"):
+            assert camber.solve(matrix, B[:, 0], method=method).matvecs <= 1000
+
+
+@each_method
 def test_preconditioners(method):
     scales = np.geomspace(1, 100, SIZE)
     matrix, b = scales[:, None] * POSITIVE * scales, B[:, 0]

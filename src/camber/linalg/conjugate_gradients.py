@@ -8,7 +8,7 @@ import numpy as np
 from array_api_compat import array_namespace, device
 
 from camber.base.errors import CamberError, InvalidArgument
-from camber.linalg.arrays import convert
+from camber.linalg.arrays import convert, epsilon
 from camber.linalg.layout import Array
 from camber.linalg.products import host
 
@@ -104,6 +104,7 @@ def conjugate_gradients(
 
     A system that meets curvature ≤ 0 stops with the iterate before it, or with its first search
     direction if there is none yet (Nocedal and Wright 2006, algorithm 7.1). So ⟨b, x⟩ > 0 always.
+    It also stops at a direction whose curvature is lost in rounding, as A is singular there.
 
     Args:
         multiply: The product with A, on arrays of the shape of `b`.
@@ -121,17 +122,20 @@ def conjugate_gradients(
     indefinite = np.zeros_like(active)
     x, residual = systems.xp.zeros_like(b), systems.times(ratio(1.0, lengths, active), b)
     direction, squares = preconditioned(systems, precondition, residual)
-    steps = 0
+    extent, steepest = squares, np.zeros_like(squares)  # ⟨d, M d⟩, and the largest ⟨d, A d⟩ over it
+    steps, noise = 0, 10 * epsilon(systems.xp, b.dtype)
     while active.any() and steps < max_steps:
         product = multiply(direction)
         curvature = systems.dots(direction, product)
         failed = active & (curvature <= 0)
-        indefinite, active = indefinite | failed, active & ~failed
+        indefinite, steepest = indefinite | failed, np.maximum(steepest, ratio(curvature, extent))
+        active &= curvature > noise * steepest * extent
         step = ratio(squares, curvature, active)
         x = x + systems.times(np.where(failed & (steps == 0), 1.0, step), direction)
         residual = residual - systems.times(step, product)
         previous, (z, squares) = squares, preconditioned(systems, precondition, residual)
         active &= (squares if precondition is None else systems.dots(residual, residual)) > goal**2
-        direction = z + systems.times(ratio(squares, previous, active), direction)
+        kept = ratio(squares, previous, active)
+        direction, extent = z + systems.times(kept, direction), squares + kept**2 * extent
         steps += 1
     return Iterate(systems.times(lengths, x), steps, indefinite)

@@ -143,7 +143,8 @@ def logdet(
 
     def logarithms(nodes: np.ndarray) -> np.ndarray:
         least = nodes.min() + damping
-        if least <= products.rounding * np.abs(nodes).max():
+        noise = 2 * products.rounding + len(nodes) * np.finfo(float).eps  # and the eigensolver's
+        if least <= noise * np.abs(nodes).max():
             raise CamberError(
                 f"logdet needs a positive definite matrix, but with damping={damping:g} this one "
                 f"has an eigenvalue of {least:.3g} or less, which is negative or lost in "
