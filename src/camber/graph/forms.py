@@ -1,7 +1,6 @@
 """The few forms that a use's per-sample gradients come in. None holds N × P numbers."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -9,15 +8,9 @@ import torch
 from torch import Tensor
 
 from camber.graph.place import Place
+from camber.graph.row_sums import chunks, outer_products, squared_norms
 
 EVERY = slice(None)
-
-
-def chunks(samples: int, entries_each: int, like: Tensor) -> Iterator[slice]:
-    """Slices of the samples that stay in a CPU's cache, or fill an accelerator's kernels."""
-    limit = 2**23 if like.device.type == "cpu" else 2**28
-    step = max(limit // max(entries_each * like.element_size(), 1), 1)
-    return (slice(start, min(start + step, samples)) for start in range(0, samples, step))
 
 
 class Form:
@@ -52,16 +45,6 @@ class Form:
         return None
 
 
-def squared_norms(rows: Tensor) -> Tensor:
-    """Of the rows of a matrix. A long row is summed in parts, which keeps float32 accurate."""
-    if rows.shape[1] <= 1024:
-        return torch.linalg.vector_norm(rows, dim=1).square_()
-    width = math.gcd(rows.shape[1], 1024)
-    if width < 64:
-        return rows.square().sum(1)
-    return torch.linalg.vector_norm(rows.reshape(len(rows), -1, width), dim=2).square_().sum(1)
-
-
 class Explicit(Form):
     """Gradients that are small enough to be held, as those of a bias are."""
 
@@ -76,7 +59,7 @@ class Explicit(Form):
         return self.gradients.sum(0) if weights is None else weights @ self.gradients
 
     def squares(self) -> Tensor:
-        return self.gradients.square().sum(0)
+        return (self.gradients * self.gradients).sum(0)
 
     def norms(self) -> Tensor:
         return squared_norms(self.gradients)
@@ -112,7 +95,7 @@ class Inputs:
 
     @classmethod
     def held(cls, tensor: Tensor) -> "Inputs":
-        return cls(tensor.__getitem__, tuple(tensor.shape), copies=False)
+        return cls(lambda some: tensor if some is EVERY else tensor[some], tensor.shape, False)
 
     def __getitem__(self, samples: slice) -> Tensor:
         return self.make(samples)
@@ -130,17 +113,9 @@ class Inputs:
     def entries_each(self) -> int:
         return self.shape[1] * self.shape[2] * self.shape[3]
 
-    def parts(self, like: Tensor) -> Iterator[slice]:
+    def parts(self, like: Tensor) -> Iterable[slice]:
         """Slices of the samples in which to read them."""
-        return chunks(self.shape[0], self.entries_each // 2 if self.copies else 0, like)
-
-
-def rows_product(left: Tensor, right: Tensor, into: Tensor | None = None) -> Tensor:
-    """Σ over samples and positions of the outer products of (n, T, G, O) and (n, T, G, I)."""
-    first, second = left.flatten(0, 1).permute(1, 2, 0), right.flatten(0, 1).transpose(0, 1)
-    if into is not None:
-        return into.baddbmm_(first, second)
-    return torch.mm(first[0], second[0])[None] if len(first) == 1 else torch.bmm(first, second)
+        return chunks(self.shape[0], self.entries_each // 2, like) if self.copies else [EVERY]
 
 
 class Outer(Form):
@@ -179,15 +154,16 @@ class Outer(Form):
     def total(self, weights: Tensor | None = None) -> Tensor:
         left = self.left if weights is None else self.left * weights.view(-1, 1, 1, 1)
         first, *others = self.right.parts(left)
-        total = rows_product(left[first], self.right[first])
+        total = outer_products(left[first] if others else left, self.right[first])
         for samples in others:
-            rows_product(left[samples], self.right[samples], total)
+            outer_products(left[samples], self.right[samples], total)
         return total
 
     def squares(self) -> Tensor | None:
         if self.positions > 1:
             return None
-        return rows_product(self.left.square(), self.right[EVERY].square())
+        left, right = self.left, self.right[EVERY]
+        return outer_products(left * left, right * right)
 
     def norms(self) -> Tensor | None:
         if self.positions == 1:

@@ -7,8 +7,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from camber.graph.forms import Form, Outer, chunks, squared_norms
+from camber.graph.forms import Form, Outer
 from camber.graph.place import Place, stand_in
+from camber.graph.row_sums import add_rows, add_squared_rows, chunks, squared_norms
 
 TOTAL, SQUARES, NORMS = "total", "squares", "norms"
 _PART = 2**18
@@ -154,7 +155,7 @@ class SampleGradient:
         if scatter.numel() > _PART:  # so that the temporary needs no fresh memory
             pairs = list(zip(*(x.reshape(-1).split(_PART) for x in (scatter, total)), strict=True))
         if not scatter.numel() or all(
-            float(a.addcmul(b, b, value=-least).min()) >= 0 for a, b in pairs
+            float(a.addcmul(b, b, value=-least).amin()) >= 0 for a, b in pairs
         ):
             return scatter
         # The subtraction cancels, so the gradients are centred first.
@@ -165,16 +166,3 @@ class SampleGradient:
             drift += centred.sum(0)
             scatter += centred.square_().sum(0)
         return scatter.addcmul_(drift, drift, value=-1 / self.samples).clamp_(min=0)
-
-
-def add_rows(total: Tensor, rows: Tensor) -> None:
-    total.add_(rows[0] if len(rows) == 1 else rows.sum(0))
-
-
-def add_squared_rows(total: Tensor, rows: Tensor) -> None:
-    """May overwrite `rows`."""
-    if rows.shape[1] < 2**16 or rows.device.type != "cpu":
-        add_rows(total, rows.square_())
-    else:  # one pass over each long row
-        for row in rows:
-            total.addcmul_(row, row)

@@ -63,7 +63,7 @@ def _glimpse_after_reseed(devices: tuple[torch.device, ...], seed: int) -> tuple
 def private_randomness(devices: Sequence[torch.device], seed: int | None) -> Iterator[None]:
     """Draw from `seed`, and leave the global generators as they were."""
     (host, *others), python = _torch_states(devices), random.getstate()
-    numpy: Any = np.random.get_state()
+    numpy: Any = np.random.get_state(legacy=False)
     try:
         if seed is not None:
             reseed(devices, seed)

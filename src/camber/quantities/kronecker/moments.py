@@ -9,8 +9,8 @@ from itertools import pairwise
 
 from torch import Tensor
 
-from camber.graph.forms import chunks
 from camber.graph.patches import Patches
+from camber.graph.row_sums import chunks, outer_products
 
 _TILE = 16  # a cache line of float32
 
@@ -21,22 +21,14 @@ def _bands(width: int) -> Iterator[tuple[int, int]]:
     return pairwise([*(width * band // count // _TILE * _TILE for band in range(count)), width])
 
 
-def _add_product(target: Tensor, left: Tensor, right: Tensor) -> None:
-    """Adds leftᵀ right for (G, R, ·) rows, in place also for a strided target."""
-    if len(target) == 1:
-        target[0].addmm_(left[0].T, right[0])
-    else:
-        target += left.mT @ right
-
-
 def add_outer_products(total: Tensor, rows: Tensor) -> None:
     """Adds Σ r rᵀ over (…, G, W) rows to a dense sum, or its diagonal to a (G, W) one."""
-    rows = rows.reshape(-1, *rows.shape[-2:]).transpose(0, 1)
+    rows = rows.reshape(-1, *rows.shape[-2:])
     if total.ndim == 2:
-        total += rows.square().sum(1)
+        total += (rows * rows).sum(0)
         return
     for start, stop in _bands(rows.shape[2]):
-        _add_product(total[:, start:, start:stop], rows[..., start:], rows[..., start:stop])
+        outer_products(rows[..., start:], rows[..., start:stop], total[:, start:, start:stop])
 
 
 def add_overlapping_patches(total: Tensor, patches: Patches) -> None:
@@ -53,11 +45,8 @@ def add_overlapping_patches(total: Tensor, patches: Patches) -> None:
         lines = view.reshape(len(view), -1, groups, entries // height)
         for offset in range(height):
             for first, last, covering in _stretches(patches, offset):
-                lower, upper = (
-                    lines[first + shift : last + shift].flatten(0, 1).transpose(0, 1)
-                    for shift in (offset * gap, 0)
-                )
-                product = lower.mT @ upper
+                shift = offset * gap
+                product = outer_products(lines[first + shift : last + shift], lines[first:last])
                 for b in covering:
                     blocks[:, b + offset, :, b].add_(product)
                     if offset:

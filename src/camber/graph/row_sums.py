@@ -1,0 +1,63 @@
+"""Sums over rows, each in the form that is fastest for its shape."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+_MANY_ROWS, _SMALL_PRODUCT, _STRETCHES = 4096, 2**16, 8
+
+
+def chunks(samples: int, entries_each: int, like: Tensor) -> Iterator[slice]:
+    """Slices of the samples that stay in a CPU's cache, or fill an accelerator's kernels."""
+    limit = 2**23 if like.is_cpu else 2**28
+    step = max(limit // max(entries_each * like.element_size(), 1), 1)
+    return (slice(start, min(start + step, samples)) for start in range(0, samples, step))
+
+
+def squared_norms(rows: Tensor) -> Tensor:
+    """Of the rows of a matrix. A long row is summed in parts, which keeps float32 accurate."""
+    if rows.shape[1] <= 1024:
+        return torch.linalg.vector_norm(rows, dim=1).square_()
+    width = math.gcd(rows.shape[1], 1024)
+    if width < 64:
+        return rows.square().sum(1)
+    return torch.linalg.vector_norm(rows.reshape(len(rows), -1, width), dim=2).square_().sum(1)
+
+
+def add_rows(total: Tensor, rows: Tensor) -> None:
+    total.add_(rows[0] if len(rows) == 1 else rows.sum(0))
+
+
+def add_squared_rows(total: Tensor, rows: Tensor) -> None:
+    if rows.shape[1] < 2**15 or not rows.is_cpu:
+        add_rows(total, rows * rows)
+    else:  # one pass over each long row
+        for row in rows.unbind():
+            total.addcmul_(row, row)
+
+
+def outer_products(left: Tensor, right: Tensor, into: Tensor | None = None) -> Tensor:
+    """The (G, O, I) sum of the outer products of (…, G, O) rows with (…, G, I) rows.
+
+    Args:
+        into: A tensor, which may be strided, that the sum is added to.
+    """
+    groups, outputs, inputs = *left.shape[-2:], right.shape[-1]
+    rows = math.prod(left.shape[:-2])
+    if groups != 1:
+        left, right = left.flatten(0, -3), right.flatten(0, -3)
+        product = left.permute(1, 2, 0) @ right.transpose(0, 1)
+    elif rows >= _MANY_ROWS and outputs * inputs <= _SMALL_PRODUCT:
+        # BLAS shares out the entries of the result, which are too few here. So the rows are split.
+        count = math.gcd(rows, _STRETCHES)
+        left, right = (x.reshape(count, rows // count, x.shape[-1]) for x in (left, right))
+        product = torch.bmm(left.mT, right).sum(0, keepdim=True)
+    else:
+        left, right = left.reshape(rows, outputs).T, right.reshape(rows, inputs)
+        if into is None:
+            return torch.mm(left, right)[None]
+        into[0].addmm_(left, right)
+        return into
+    return product if into is None else into.add_(product)
