@@ -1,6 +1,6 @@
 """The few forms that a use's per-sample gradients come in. None holds N × P numbers."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -95,7 +95,7 @@ class Inputs:
 
     @classmethod
     def held(cls, tensor: Tensor) -> "Inputs":
-        return cls(lambda some: tensor if some is EVERY else tensor[some], tensor.shape, False)
+        return cls(tensor.__getitem__, tuple(tensor.shape), copies=False)
 
     def __getitem__(self, samples: slice) -> Tensor:
         return self.make(samples)
@@ -113,9 +113,9 @@ class Inputs:
     def entries_each(self) -> int:
         return self.shape[1] * self.shape[2] * self.shape[3]
 
-    def parts(self, like: Tensor) -> Iterable[slice]:
+    def parts(self, like: Tensor) -> Iterator[slice]:
         """Slices of the samples in which to read them."""
-        return chunks(self.shape[0], self.entries_each // 2, like) if self.copies else [EVERY]
+        return chunks(self.shape[0], self.entries_each // 2 if self.copies else 0, like)
 
 
 class Outer(Form):
@@ -154,7 +154,7 @@ class Outer(Form):
     def total(self, weights: Tensor | None = None) -> Tensor:
         left = self.left if weights is None else self.left * weights.view(-1, 1, 1, 1)
         first, *others = self.right.parts(left)
-        total = outer_products(left[first] if others else left, self.right[first])
+        total = outer_products(left[first], self.right[first])
         for samples in others:
             outer_products(left[samples], self.right[samples], total)
         return total

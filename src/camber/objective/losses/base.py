@@ -212,5 +212,4 @@ def folded_owner(output: Tensor, samples: int) -> Tensor | None:
     """The owners of rows that lie sample by sample."""
     if output.ndim == 0 or len(output) == 0 or len(output) % samples:
         return None
-    rows = torch.arange(len(output), device=output.device)
-    return rows if len(output) == samples else rows // (len(output) // samples)
+    return torch.arange(len(output), device=output.device) // (len(output) // samples)

@@ -44,8 +44,8 @@ def add_overlapping_patches(total: Tensor, patches: Patches) -> None:
         view = patches.lines(part).transpose(0, 1)
         lines = view.reshape(len(view), -1, groups, entries // height)
         for offset in range(height):
+            shift = offset * gap
             for first, last, covering in _stretches(patches, offset):
-                shift = offset * gap
                 product = outer_products(lines[first + shift : last + shift], lines[first:last])
                 for b in covering:
                     blocks[:, b + offset, :, b].add_(product)
