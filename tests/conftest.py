@@ -1,9 +1,12 @@
 import os
+from contextlib import ExitStack
 from importlib import import_module
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from tests.devices import tensors_on
 
 settings.register_profile(
     "quick",
@@ -17,6 +20,21 @@ settings.load_profile("quick")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers share the cores
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the tests' PyTorch tensors are")
+
+
+def pytest_configure(config):
+    stack = ExitStack()
+    stack.enter_context(tensors_on(config.getoption("--device")))
+    config.add_cleanup(stack.close)
+
+
+@pytest.fixture(scope="session")
+def device(pytestconfig):
+    return torch.device(pytestconfig.getoption("--device"))
 
 
 @pytest.fixture(autouse=True)

@@ -125,7 +125,7 @@ def cross_attention_with_learned_queries():
 @problem
 def packed_gru():
     def run(self, x):
-        lengths = 1 + (x[:, 0, 0].abs() * 10).long() % 4
+        lengths = 1 + (x[:, 0, 0].abs() * 10).long().cpu() % 4
         packed = rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
         return self.head(self.gru(packed)[1][-1])
 

@@ -37,8 +37,13 @@ def test_samples_takes_the_first(report):
         ]
 
 
-def test_params_seed_and_device(report):
-    found = report("problem.py:build", "--params", "2", "0.b*", "--seed", 3, "--device", "cpu")
+def test_the_device_changes_no_number(report, device):
+    found = report("problem.py:build", "--device", device)
+    assert numbers(found) == pytest.approx(numbers(report("problem.py:build")))
+
+
+def test_params_and_seed(report):
+    found = report("problem.py:build", "--params", "2", "0.b*", "--seed", 3)
     assert [(x["name"], x["parameters"]) for x in found["layers"]] == [("0", 5), ("2", 18)]
     assert found["seed"] == 3
     assert found["loss"] != report("problem.py:build")["loss"]

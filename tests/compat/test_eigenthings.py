@@ -17,7 +17,8 @@ from tests.compat.references import close, jacobian, slope
 
 
 @pytest.fixture
-def problem():
+def problem(monkeypatch, device):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: device.type == "cuda")  # for `use_gpu`
     model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 3))
     x, y = torch.randn(18, 3), torch.randint(3, (18,))
     return model, x, y, DataLoader(TensorDataset(x, y), 8)
@@ -98,7 +99,8 @@ SPECTRUM = torch.tensor([5, 3, -8, 1, 0.5, -0.25, 2, -2.5, 1.5, -1.25])
 @pytest.fixture
 def operator():
     basis = torch.linalg.qr(torch.randn(10, 10))[0]
-    return LambdaOperator((basis * SPECTRUM @ basis.T).mv, 10)
+    matrix = basis * SPECTRUM @ basis.T
+    return LambdaOperator(lambda v: matrix.to(v.device) @ v, 10)  # `use_gpu` decides where v is
 
 
 def test_power_iteration(operator):
@@ -127,6 +129,6 @@ def test_lanczos(operator, which, expected):
 
 
 def test_products_that_vary_give_an_estimate_and_a_warning(operator):
-    noisy = LambdaOperator(lambda v: operator.apply(v) + 0.01 * torch.randn(10), 10)
+    noisy = LambdaOperator(lambda v: operator.apply(v) + 0.01 * torch.randn_like(v), 10)
     with pytest.warns(ConvergenceWarning):
         assert power_iteration(noisy)[0] == pytest.approx(-8, 0.02)

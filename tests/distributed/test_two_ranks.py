@@ -4,16 +4,17 @@ import sys
 from pathlib import Path
 
 
-def test_two_processes_give_what_one_gives(tmp_path):
+def test_two_processes_give_what_one_gives(tmp_path, device):
     command = [sys.executable, "-m", "tests.distributed.worker", str(tmp_path / "rendezvous")]
     options = {
         "cwd": Path(__file__).parents[2],
         "stdout": subprocess.PIPE,
         "stderr": subprocess.STDOUT,
+        "text": True,
     }
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     workers = [
-        subprocess.Popen([*command, rank], text=True, env=os.environ | loopback, **options)
+        subprocess.Popen([*command, rank, str(device)], env=os.environ | loopback, **options)
         for rank in "01"
     ]
     try:

@@ -12,6 +12,7 @@ from torch import nn
 
 import camber
 from tests import zoo
+from tests.devices import tensors_on
 from tests.reference import assert_near, cut, flat
 
 SUMMED = (
@@ -120,6 +121,7 @@ if __name__ == "__main__":
         "gloo", f"file://{sys.argv[1]}", timeout, world_size=2, rank=int(sys.argv[2])
     )
     for check in (results, failures, optimizers):
-        check()
+        with tensors_on(sys.argv[3]):
+            check()
         print(check.__name__, "agree")
     dist.destroy_process_group()

@@ -184,9 +184,8 @@ def test_half_precision(dtype):
     found = camber.eigh(matrix, 2)
     assert found.values.dtype == torch.float32
     assert_close(found.values, np.linalg.eigvalsh(matrix.double())[:-3:-1])
-    assert_close(
-        camber.eigh(camber.as_operator(matrix.mv, SIZE, dtype=dtype), 2).values, [10, 7], 2e-2
-    )
+    operator = camber.as_operator(matrix.mv, SIZE, dtype=dtype, device=matrix.device)
+    assert_close(camber.eigh(operator, 2).values, [10, 7], 2e-2)
 
 
 def test_jax_does_not_compile_for_each_basis_size():

@@ -70,7 +70,7 @@ def assert_same(actual, expected):
             assert_same(*pair)
     elif hasattr(expected, "dtype"):
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-        assert (actual == expected).all()
+        assert actual.tolist() == expected.tolist()
     else:
         assert actual == expected
 

@@ -186,7 +186,7 @@ def test_the_summed_hessian_diagonal_is_never_approximated():
 
 def test_sorted_sequences_padded_to_their_longest():
     def forward(model, batch):
-        packed = nn.utils.rnn.pack_padded_sequence(batch[0], batch[1], batch_first=True)
+        packed = nn.utils.rnn.pack_padded_sequence(batch[0], batch[1].cpu(), batch_first=True)
         return nn.utils.rnn.pad_packed_sequence(model(packed)[0], batch_first=True)[0], None
 
     def terms(output, target):
