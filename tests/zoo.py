@@ -10,7 +10,9 @@ from tests.reference import Net, Problem, mlp
 
 N = 5
 PROBLEMS = {}
-GENERAL_PATH = {"bilinear_layer", "write_into_a_view", "custom_function", "spectral_filter"}
+GENERAL_PATH = {
+    "bilinear_layer", "custom_function", "encoded_prompt", "spectral_filter", "write_into_a_view",
+}  # fmt: skip
 
 
 def problem(build):
@@ -130,6 +132,22 @@ def packed_gru():
         return self.head(self.gru(packed)[1][-1])
 
     return classifier(Net(run, gru=nn.GRU(2, 2), head=nn.Linear(2, 3)), real(4, 2))
+
+
+@problem
+def lstm():
+    def run(self, x):
+        return self.lstm(x)[0].sum(1)
+
+    return classifier(Net(run, lstm=nn.LSTM(1, 3, batch_first=True)), real(3, 1))
+
+
+@problem
+def encoded_prompt():
+    def run(self, x):
+        return x @ self.encoder(self.prompt).T
+
+    return classifier(Net(run, encoder=nn.GRUCell(1, 2), prompt=torch.randn(3, 1)), real(2))
 
 
 @problem

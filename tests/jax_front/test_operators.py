@@ -93,3 +93,22 @@ def test_a_log_softmax_inside_apply_is_pointed_out():
     )
     with pytest.warns(camber.CamberWarning, match="move the log-softmax"):
         cj.GGN(objective)
+
+
+def test_float32_keeps_its_precision():
+    def apply(params, x):
+        seen.add(jax.config.jax_default_matmul_precision)
+        return jnp.tanh(x @ params["first"]) @ params["second"]
+
+    def results(dtype):
+        first, second, x = (jnp.asarray(array, dtype) for array in arrays)
+        params, y = {"first": first, "second": second}, jnp.arange(64)
+        objective = cj.Objective(apply, cross_entropy, params, (x, y))
+        product = cj.Hessian(objective) @ params
+        return product["first"], cj.collect(objective, camber.Variance())["first"]
+
+    seen, arrays = set(), np.random.default_rng(0).normal(size=(3, 64, 64)) / 4
+    with jax.default_matmul_precision("tensorfloat32"):
+        for actual, expected in zip(results(jnp.float32), results(jnp.float64), strict=True):
+            assert np.linalg.norm(actual - expected) < 1e-5 * np.linalg.norm(expected)
+    assert seen == {"highest"}

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import camber
@@ -40,6 +41,28 @@ def test_substitutes_keep_the_value_and_give_the_hessian(name):
         camber.collect(problem.objective(), camber.Loss()), problem.value(*problem.run()).detach()
     )
     assert_near(camber.Hessian(problem.objective()).to_dense(), problem.hessian, 1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 2e-2)])
+@pytest.mark.parametrize("mask", ["causal", "fixed", "learned"])
+@pytest.mark.parametrize("kernel", ["FLASH", "EFFICIENT", "CUDNN"])
+def test_fused_attention_in_a_computed_loss(kernel, mask, dtype, tolerance):
+    def product(dtype, backend):
+        *inputs, bias = (x.to(dtype, copy=True).requires_grad_() for x in values)
+        leaves = [*inputs, bias] if mask == "learned" else inputs
+        bias = {"causal": None, "fixed": bias.detach(), "learned": bias}[mask]
+        with sdpa_kernel([backend, SDPBackend.MATH], set_priority=True):
+            output = F.scaled_dot_product_attention(*inputs, bias, is_causal=bias is None)
+        vectors = [x.flip(-1).to(dtype) for x in values[: len(leaves)]]
+        if backend != SDPBackend.MATH:
+            return camber.hessian_vector_product(output.square().sum(), leaves, vectors)
+        slopes = torch.autograd.grad(output.square().sum(), leaves, create_graph=True)
+        return torch.autograd.grad(slopes, leaves, vectors)
+
+    values = [*torch.randn(3, 2, 2, 8, 64).half(), torch.randn(2, 2, 8, 8).half()]
+    found = product(dtype, getattr(SDPBackend, f"{kernel}_ATTENTION"))
+    for actual, expected in zip(found, product(torch.float64, SDPBackend.MATH), strict=True):
+        assert_near(actual, expected, tolerance)
 
 
 def test_an_operation_without_a_second_derivative_is_named():

@@ -28,6 +28,7 @@ from camber.objective.nodes import (
 
 _DEEPEST = 16
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Where")
+_FUSED_CELLS = ("ThnnFusedLstmCell", "ThnnFusedGruCell")  # what a GPU runs in place of cuDNN
 _SETTINGS = (
     "dim", "dim0", "dim1", "dims", "index", "start", "end", "shifts", "split_sizes", "training",
 )  # fmt: skip
@@ -131,8 +132,11 @@ class Router:
     ) -> Route:
         rule = RULES.get((kind(node), position))
         use = rule(node, operand) if rule and outputs == {0} else None
+        reached = self._gates_of_bias(node, position) or node
+        if reached is not node:
+            use = Broadcast("shift", reached, operand)
         if use is not None:
-            rows = (node, use.row_axes)
+            rows = (reached, use.row_axes)
             if not (row_count(rows) and operand.numel()):
                 return []
             if not self._look_up(rows):
@@ -141,7 +145,7 @@ class Router:
             if (ownership := self._owners[rows]) is not None:
                 if isinstance(use, Broadcast) and kind(node) == "Add":
                     use.anchor = self._map_before(node, position, use)
-                return [Direct(node, use, ownership)]
+                return [Direct(reached, use, ownership)]
         cause = f"{kind(node)} " + ("has no rule for it" if use is None else "mixes the samples")
         single = len(node._input_metadata) == 1 and not is_custom(node)
         if not single or depth == _DEEPEST or node in self._activations:
@@ -152,6 +156,13 @@ class Router:
             raise NoRoute(cause) from None
         shared = use if use is not None and not use.groups_itself else None
         return [Through(node, position, Place.of(operand), shared, onward)]
+
+    def _gates_of_bias(self, node: Node, position: int) -> Node | None:
+        """The product that a fused recurrent cell adds this bias to. They share a cotangent."""
+        if kind(node) not in _FUSED_CELLS or position < 3:
+            return None
+        gates = self.graph[node][position - 3][0]
+        return gates if kind(gates) == "Mm" and len(self.consumers[gates]) == 1 else None
 
     def _map_before(self, node: Node, position: int, bias: Broadcast) -> Node | None:
         """The matrix product that this addition is the bias of."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from camber.base.errors import CamberError
+from camber.base.float32 import in_full_float32
 from camber.hbp.derivatives import Product
 from camber.hbp.factors import Factors
 from camber.hbp.operators import BackpropagatedHessian, Options, spans, sub_blocks
@@ -21,6 +22,7 @@ from camber.objective.ranks import Sums, Tally
 _KEPT_FACTOR = 4  # a graph with those of its stages' derivatives, relative to the first alone
 
 
+@in_full_float32
 def curvature(
     objective: Objective,
     *,

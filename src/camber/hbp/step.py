@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from camber.base.errors import CamberError, InvalidArgument
+from camber.base.float32 import in_full_float32
 from camber.hbp.averaged import Averaged
 from camber.hbp.chain import Stage, find_stages, recording
 from camber.hbp.derivatives import Port
@@ -43,6 +44,7 @@ class Step:
     params: dict[str, Operator]
 
 
+@in_full_float32
 def backward_hessian(
     module: nn.Module | Callable[..., Tensor],
     x: Tensor,

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from camber.base.errors import CamberError, InvalidArgument
+from camber.base.float32 import in_full_float32
 from camber.base.memory import require_fit
 from camber.base.quantities import (
     DiagGGN,
@@ -31,6 +32,7 @@ _SUPPORTED = (
 )  # fmt: skip
 
 
+@in_full_float32
 def collect(objective: Objective, *quantities: Quantity) -> Any:
     """Compute quantities of an objective, with the meanings that they have in PyTorch.
 

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from camber.base.float32 import in_full_float32
 from camber.jax.model import Batch, Model, each_sample
 from camber.jax.products import transposed
 from camber.jax.trees import Leaves, is_real
@@ -43,6 +44,7 @@ def _alone(model: Model, params: Leaves, batch: Batch) -> tuple[Leaves, Leaves]:
     return each_sample(partial(probe, model, params), batch)
 
 
+@in_full_float32
 def find_coupling(model: Model, params: Leaves, batch: Batch) -> str | None:
     """Why the samples of this batch cannot be run apart, or `None` if they can."""
     if batch.size == 1:

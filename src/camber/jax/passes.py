@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from camber.base.errors import CamberError, warn
+from camber.base.float32 import in_full_float32
 from camber.base.memory import free_bytes, require_fit
 from camber.base.progress import progress_bar
 from camber.jax.coupling import find_coupling, probe
@@ -155,6 +156,7 @@ class Passes:
             total = add(total, self._run(kernel, static, self.penalty, once, arrays, "the penalty"))
         return total
 
+    @in_full_float32
     def _run(
         self, kernel: Kernel, options: Options, model: Model, batch: Batch, arrays: Any, where: str
     ) -> PyTree:
@@ -181,6 +183,7 @@ class Passes:
             require_fit(what, whole, advice, device=self.device, budget=self.memory)
         yield batch
 
+    @in_full_float32
     def _plan(
         self, kernel: Kernel, options: Options, batch: Batch, arrays: Any, limit: int | None = None
     ) -> tuple[int, int]:

@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from camber.base.errors import InvalidArgument
+from camber.base.float32 import in_full_float32
 from camber.jax.diagonals import hessian_diagonal
 from camber.jax.trees import PyTree, ravel, unravel
 
 ScalarLoss = Callable[[PyTree, Any, Any], jax.Array]
 
 
+@in_full_float32
 def hvp(loss: ScalarLoss, v: PyTree, params: PyTree, inputs: Any, targets: Any) -> PyTree:
     """The product of the Hessian with a vector (Pearlmutter 1994).
 
@@ -40,6 +42,7 @@ def hvp(loss: ScalarLoss, v: PyTree, params: PyTree, inputs: Any, targets: Any) 
     )
 
 
+@in_full_float32
 def hessian_diag(loss: ScalarLoss, params: PyTree, inputs: Any, targets: Any) -> jax.Array:
     """The exact diagonal of the Hessian, in memory linear in P.
 
@@ -60,6 +63,7 @@ def hessian_diag(loss: ScalarLoss, params: PyTree, inputs: Any, targets: Any) ->
     )
 
 
+@in_full_float32
 def fisher_diag(
     negative_log_likelihood: ScalarLoss, params: PyTree, inputs: Any, targets: Any
 ) -> jax.Array:

@@ -13,6 +13,7 @@ from camber.base.errors import (
     require_count,
     warn,
 )
+from camber.base.float32 import in_full_float32
 from camber.linalg.arrays import detached, finite_scalar
 from camber.linalg.checkpoint import Checkpoint
 from camber.linalg.lanczos import Lanczos
@@ -25,6 +26,7 @@ _SIDES = {"largest": (1,), "smallest": (-1,), "magnitude": (1, -1)}
 _WORK_VECTORS = 6
 
 
+@in_full_float32
 def eigh(
     A: Any,
     k: int = 1,

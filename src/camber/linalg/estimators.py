@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from camber.base.errors import require_count
+from camber.base.float32 import in_full_float32
 from camber.linalg.basis import Basis
 from camber.linalg.layout import Array
 from camber.linalg.products import Products, norm
@@ -21,6 +22,7 @@ _LEAST_SKETCH = 4
 _LEAST_MIXED = 8  # fewer samples do not tell their own variance well enough to be weighted by it
 
 
+@in_full_float32
 def trace(A: Any, matvecs: int = 100, *, seed: int = 0) -> Estimate:
     """The trace of a square matrix, with its standard error.
 
@@ -33,6 +35,7 @@ def trace(A: Any, matvecs: int = 100, *, seed: int = 0) -> Estimate:
     return _estimate(products, matvecs, lambda entries: products.xp.sum(entries, axis=-1))
 
 
+@in_full_float32
 def diagonal(A: Any, matvecs: int = 100, *, seed: int = 0) -> Estimate:
     """The (P,) diagonal of a square matrix, with the standard error of each entry.
 

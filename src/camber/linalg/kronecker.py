@@ -9,6 +9,7 @@ import numpy as np
 from array_api_compat import device
 
 from camber.base.errors import CamberError, InvalidArgument, require_count
+from camber.base.float32 import in_full_float32
 from camber.linalg.algebra import Restricted
 from camber.linalg.arrays import convert, finite_scalar, itemsize
 from camber.linalg.kronecker_block import KroneckerBlock, MatrixMap, Run
@@ -78,6 +79,7 @@ class KroneckerOperator(Operator):
             )
         return self.parts[0].factors
 
+    @in_full_float32
     def inverse(self, damping: float = 0.0, *, factored: bool = False) -> Operator:
         """(K + damping · I)⁻¹, as an operator.
 
@@ -105,6 +107,7 @@ class KroneckerOperator(Operator):
         """The exact diagonal, as a dict from parameter name to tensor."""
         return self.layout.unflatten(self._assemble(part.diagonal() for part in self.parts))
 
+    @in_full_float32
     def sample(
         self, damping: float = 0.0, *, count: int | None = None, seed: int | None = None
     ) -> dict[str, Array]:
@@ -131,6 +134,7 @@ class KroneckerOperator(Operator):
             for name, shape in self.layout.shapes.items()
         }
 
+    @in_full_float32
     def moving_average(self, other: "KroneckerOperator", decay: float) -> "KroneckerOperator":
         """A new operator with factors `decay` · these + (1 − `decay`) · the other's.
 

@@ -1,8 +1,9 @@
 """Second derivatives on a graph that the user built, where no kernel can be swapped beforehand."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 from torch import Tensor
@@ -10,41 +11,56 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from camber.base.errors import CamberError
+from camber.base.float32 import full_float32
 from camber.objective import kernels
 from camber.objective.custom_functions import check_existing_functions, refuse_hidden_graphs
 from camber.objective.isolation import recording_gradients
 from camber.objective.nodes import Node, gradients, kind, walk
 
 
-def _weight_norm_backward(node: Node, wrong: tuple[Any, ...], cotangents: tuple[Any, ...]) -> Any:
-    """The same gradients, from the formula whose own derivative is right."""
-    if cotangents[0] is None or not any(g is not None and g.requires_grad for g in wrong):
-        return None
-    inputs = [node._saved_v, node._saved_g]
-    inputs = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs]
-    weight = kernels.weight_norm(inputs[0], inputs[1], node._saved_dim)
-    right = gradients([weight], inputs, cotangents[:1], create_graph=True)
-    return tuple(None if old is None else new for old, new in zip(wrong, right, strict=True))
+def _weight_norm(node: Node, v: Tensor, g: Tensor) -> Tensor:
+    return kernels.weight_norm(v, g, node._saved_dim)
 
 
-def _attention_backward(node: Node, fused: tuple[Any, ...], cotangents: tuple[Any, ...]) -> Any:
-    """The same gradients, from the unfused kernel, which has a second derivative."""
-    if cotangents[0] is None or not any(g is not None and g.requires_grad for g in fused):
-        return None
-    inputs = [node._saved_query, node._saved_key, node._saved_value]
-    inputs = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs]
-    query, key, value = inputs
+def _attention(
+    node: Node, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    if node._saved_dropout_p:
+        raise CamberError(
+            "Fused attention with dropout has no second derivative. Use model.eval(), or compute "
+            "the loss under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)."
+        )
+    if bias is None:
+        bias = getattr(node, "_saved_attn_mask", getattr(node, "_saved_attn_bias", None))
     options = {"is_causal": node._saved_is_causal, "scale": node._saved_scale, "enable_gqa": True}
     with sdpa_kernel(SDPBackend.MATH):
-        output = F.scaled_dot_product_attention(query, key, value, node._saved_attn_mask, **options)
-    right = gradients([output], inputs, cotangents[:1], create_graph=True)
-    return tuple(None if old is None else new for old, new in zip(fused, right, strict=True))
+        return F.scaled_dot_product_attention(query, key, value, bias, **options)
 
 
-_REPAIRS = {
-    "WeightNormInterface": _weight_norm_backward,
-    "ScaledDotProductFlashAttentionForCpu": _attention_backward,
+_ATTENTION = (_attention, ("query", "key", "value", "attn_bias"))
+_REPAIRS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
+    "WeightNormInterface": (_weight_norm, ("v", "g")),
+    "ScaledDotProductFlashAttentionForCpu": _ATTENTION,
+    "ScaledDotProductFlashAttention": _ATTENTION,
+    "ScaledDotProductEfficientAttention": _ATTENTION,
+    "ScaledDotProductCudnnAttention": _ATTENTION,
 }
+"""A plain formula for a fused node, and the names under which the node saves its inputs."""
+
+
+def _plain_backward(node: Node, fused: tuple[Any, ...], cotangents: tuple[Any, ...]) -> Any:
+    """The same gradients, from the formula whose own derivative is right."""
+    if cotangents[0] is None or not any(g is not None and g.requires_grad for g in fused):
+        return None
+    formula, names = _REPAIRS[kind(node)]
+    saved = (getattr(node, f"_saved_{name}") for name in names[: len(fused)])
+    inputs = [
+        x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+        for x in saved
+        if x is not None
+    ]
+    right = gradients([formula(node, *inputs)], inputs, cotangents[:1], create_graph=True)
+    return tuple(None if old is None else new for old, new in zip_longest(fused, right))
 
 
 @contextmanager
@@ -53,12 +69,13 @@ def second_order_safe(*roots: Tensor) -> Iterator[None]:
     graph = walk(*roots)
     refuse_hidden_graphs(graph)
     with ExitStack() as stack:
+        stack.enter_context(full_float32())
         stack.enter_context(recording_gradients())
         try:
             check_existing_functions(graph, roots[0])
             for node, inputs in graph.items():
                 if kind(node) in _REPAIRS:
-                    stack.callback(node.register_hook(partial(_REPAIRS[kind(node)], node)).remove)
+                    stack.callback(node.register_hook(partial(_plain_backward, node)).remove)
                 elif (
                     kind(node) == "NativeLayerNorm" and inputs[2][0] and node._saved_weight is None
                 ):

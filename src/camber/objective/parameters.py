@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from camber.base.errors import CamberError, InvalidArgument
+from camber.base.float32 import in_full_float32
 from camber.linalg.layout import Layout
 from camber.objective.isolation import without_autocast
 from camber.objective.precision import agree, rounding, widened
@@ -131,6 +132,7 @@ class Fingerprint:
         self.modes = [module.training for module in model.modules()]
         self.structure, self.copies, self.projections = self._sketch()
 
+    @in_full_float32
     def _sketch(self) -> tuple[list[Any], list[Tensor], list[Tensor]]:
         state = [*self.model.parameters(), *self.model.buffers()]
         structure: list[Any] = [(t.shape, t.dtype, t.device) for t in state]

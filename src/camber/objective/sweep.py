@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from camber.base.errors import CamberError, InvalidArgument, warn
+from camber.base.float32 import full_float32
 from camber.base.progress import progress_bar
 from camber.objective import batches, cutting, parameters, ranks
 from camber.objective.batches import Batch
@@ -82,6 +83,7 @@ class Sweep(Evaluator):
     def session(self) -> Iterator[None]:
         """The setting in which graphs are built and differentiated."""
         with ExitStack() as stack:
+            stack.enter_context(full_float32())
             stack.enter_context(recording_gradients())
             stack.enter_context(private_randomness(self.devices, self.objective.seed % 2**32))
             stack.enter_context(without_autocast(self.device))

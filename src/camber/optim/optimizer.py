@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from camber.base.errors import InvalidArgument
+from camber.base.float32 import in_full_float32
 from camber.objective.objective import Objective
 from camber.optim.checks import require_range
 from camber.optim.step import SHARED, Step, Tensors
@@ -30,6 +31,7 @@ class Optimizer(torch.optim.Optimizer):
         """What to subtract from each parameter. It writes to nothing but the step's drafts."""
         raise NotImplementedError
 
+    @in_full_float32
     def step(self, objective: Objective) -> Tensor:  # type: ignore[override]
         """Takes one step on an objective, usually that of one batch.
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from camber.base.errors import CamberError, InvalidArgument
+from camber.base.float32 import in_full_float32
 from camber.base.quantities import KFRA, Loss, Quantity, SampleLosses
 from camber.hbp.kfra import kfra
 from camber.objective.isolation import recording_gradients, without_autocast
@@ -29,6 +30,7 @@ def start_job(sweep: Sweep) -> Job:
     return Job(sweep.parameters, sweep.like, memory, samples, sweep, objective.progress)
 
 
+@in_full_float32
 def collect(objective: Objective, *quantities: Quantity) -> Any:
     """Computes quantities together, in as few passes over the data as they allow.
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from camber.base.errors import InvalidArgument, warn
+from camber.base.float32 import in_full_float32
 from camber.compat.backpack.backward_pass import BackwardPass
 from camber.compat.backpack.custom_module.branching import Branches, Parallel
 from camber.compat.backpack.custom_module.reduce_tuple import ReduceTuple
@@ -99,6 +100,7 @@ class backpack:
                 self._run_hook(found.visits)
         return result
 
+    @in_full_float32
     def _run_extensions(self, found: BackwardPass) -> None:
         for ext in self.exts:
             if self.debug:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from camber.base.errors import CamberError, InvalidArgument, require_choice, require_count
+from camber.base.float32 import in_full_float32
 from camber.compat.hessian_eigenthings.lanczos import lanczos
 from camber.compat.hessian_eigenthings.operator import Operator
 from camber.compat.hessian_eigenthings.power_iter import deflated_power_iteration
@@ -96,6 +97,7 @@ class HVPOperator(Operator):
         self._drawn = drawn + 1 / sweep.tally.scale
         return self.grad_vec
 
+    @in_full_float32
     def apply(self, vec: Tensor) -> Tensor:
         """The product with a (P,) vector: in float32, or in float64 for such a model."""
         vector = torch.as_tensor(vec).detach().to(self.device, self.dtype).flatten()

@@ -1,0 +1,85 @@
+"""Keeps float32 arithmetic at its full precision.
+
+On a GPU, PyTorch's convolutions and all of JAX's matrix products round their float32 operands to
+ten bits (TF32) by default. A product with the Hessian is then linear to three digits only, and a
+result depends on how the batch was cut.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_REDUCED = ("tf32", "bf16")
+
+
+class _TorchSwitches:
+    """They hold for the whole process: the first to enter sets them, the last to leave resets."""
+
+    def __init__(self) -> None:
+        self._lock, self._holders, self._undo = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._holders:
+                self._set(sys.modules["torch"])
+            self._holders += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._holders -= 1
+            if not self._holders:
+                self._undo.close()
+
+    def _set(self, torch: Any) -> None:
+        cudnn, mkldnn = torch.backends.cudnn, torch.backends.mkldnn
+        kernels = torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv
+        self._undo.callback(_reset, [(kernel, kernel.fp32_precision) for kernel in kernels])
+        # The two older switches raise when they disagree with the kernels' own, and models read
+        # them (`cudnn.flags` does). So they are set too, unless they disagree already.
+        with suppress(RuntimeError):
+            if cudnn.allow_tf32:
+                cudnn.allow_tf32 = False
+                self._undo.callback(setattr, cudnn, "allow_tf32", True)
+        with suppress(RuntimeError):
+            if (level := torch.get_float32_matmul_precision()) != "highest":
+                torch.set_float32_matmul_precision("highest")
+                self._undo.callback(torch.set_float32_matmul_precision, level)
+        for kernel in kernels:
+            if kernel.fp32_precision in _REDUCED:
+                kernel.fp32_precision = "ieee"
+
+
+def _reset(settings: list[tuple[Any, str]]) -> None:
+    for kernel, precision in settings:
+        for value in ("none", precision):  # a setting that was inherited is inherited again
+            if kernel.fp32_precision != precision:
+                kernel.fp32_precision = value
+
+
+_torch_switches = _TorchSwitches()
+
+
+@contextmanager
+def full_float32() -> Iterator[None]:
+    """No TF32 and no bfloat16 in place of float32, in the frameworks that are loaded."""
+    with ExitStack() as stack:
+        if "torch" in sys.modules:
+            stack.enter_context(_torch_switches)
+        if "jax" in sys.modules:
+            stack.enter_context(sys.modules["jax"].default_matmul_precision("highest"))
+        yield
+
+
+def in_full_float32(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    @wraps(function)
+    def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with full_float32():
+            return function(*args, **kwargs)
+
+    return wrapper
