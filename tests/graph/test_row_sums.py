@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from camber.graph.row_sums import add_squared_rows, outer_products
+from camber.graph.row_sums import outer_products, summed_squares
 
 
 @pytest.mark.parametrize("rows", [(0,), (5,), (2, 3), (4096,), (4097,), (2, 2051)])
@@ -21,6 +21,7 @@ def test_outer_products_of_strided_rows_into_a_strided_sum(rows, groups):
 @pytest.mark.parametrize("shape", [(1, 7), (3, 7), (3, 2**15)])
 def test_squared_rows_are_added_and_left_as_they_are(shape):
     rows, total = torch.full(shape, -2.0), torch.ones(shape[1])
-    add_squared_rows(total, rows)
+    assert (summed_squares(rows) == 4 * shape[0]).all()
+    summed_squares(rows, total)
     assert (total == 1 + 4 * shape[0]).all()
     assert (rows == -2).all()

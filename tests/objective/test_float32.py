@@ -14,6 +14,12 @@ from tests.reference import Net, assert_near, classification, flat, mlp
 KERNELS = cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv
 
 
+@pytest.fixture
+def _with_a_gpu(monkeypatch):
+    """cuDNN's switches exist in every build, and camber sets them once a GPU is in use."""
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+
+
 def switches():
     return [kernel.fp32_precision for kernel in KERNELS]
 
@@ -65,6 +71,7 @@ def loss_of(model, samples):
 
 
 @every_way
+@pytest.mark.usefixtures("_with_a_gpu")
 def test_the_switches_are_off_during_a_call_and_come_back(way):
     def run(self, x):
         seen.update(switches())
@@ -84,6 +91,7 @@ def test_the_switches_are_off_during_a_call_and_come_back(way):
     assert seen <= {"none", "ieee"}
 
 
+@pytest.mark.usefixtures("_with_a_gpu")
 def test_a_model_may_read_the_older_switches():
     def run(self, x):
         seen.add((cudnn.allow_tf32, cuda.matmul.allow_tf32))

@@ -122,7 +122,7 @@ def test_a_convolutions_input_factor_is_the_mean_over_its_patches(
     assert_near(found, expected.squeeze(0))
 
 
-@pytest.mark.parametrize("width", [255, 256, 1023, 1100])
+@pytest.mark.parametrize("width", [255, 256, 1023, 1100, 2100])
 def test_factors_are_whole_at_any_number_of_bands(width):
     model, x = nn.Linear(width, 3).double(), torch.randn(4, width).double()
     objective = camber.Objective(model, nn.CrossEntropyLoss(), (x, torch.arange(4) % 3))

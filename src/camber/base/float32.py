@@ -37,15 +37,18 @@ class _TorchSwitches:
                 self._undo.close()
 
     def _set(self, torch: Any) -> None:
-        cudnn, mkldnn = torch.backends.cudnn, torch.backends.mkldnn
-        kernels = torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv
+        backends, has_gpu = torch.backends, torch.cuda.is_initialized()
+        kernels = [backends.cuda.matmul, backends.mkldnn.matmul, backends.mkldnn.conv]
+        kernels += [backends.cudnn.conv, backends.cudnn.rnn] if has_gpu else []
+        if not any(kernel.fp32_precision in _REDUCED for kernel in kernels):
+            return
         self._undo.callback(_reset, [(kernel, kernel.fp32_precision) for kernel in kernels])
         # The two older switches raise when they disagree with the kernels' own, and models read
         # them (`cudnn.flags` does). So they are set too, unless they disagree already.
         with suppress(RuntimeError):
-            if cudnn.allow_tf32:
-                cudnn.allow_tf32 = False
-                self._undo.callback(setattr, cudnn, "allow_tf32", True)
+            if has_gpu and backends.cudnn.allow_tf32:
+                backends.cudnn.allow_tf32 = False
+                self._undo.callback(setattr, backends.cudnn, "allow_tf32", True)
         with suppress(RuntimeError):
             if (level := torch.get_float32_matmul_precision()) != "highest":
                 torch.set_float32_matmul_precision("highest")

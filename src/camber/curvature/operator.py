@@ -1,6 +1,7 @@
 """What the curvature operators share: the sum over the data, blocks and mini-batches."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -40,11 +41,15 @@ class RunningSum:
         self._started = [False] * count
 
     def add(self, index: int, tensors: Sequence[Tensor | None]) -> None:
+        targets, terms, started = [], [], self._started[index]
         for target, tensor in zip(self._views[index], tensors, strict=True):
-            if not self._started[index]:
-                target.zero_() if tensor is None else target.copy_(tensor)
-            elif tensor is not None:
-                target.add_(tensor)
+            if tensor is not None:
+                targets.append(target)
+                terms.append(tensor)
+            elif not started:
+                target.zero_()
+        if terms:
+            torch._foreach_add_(targets, terms) if started else torch._foreach_copy_(targets, terms)
         self._started[index] = True
 
     def result(self) -> Tensor:
@@ -53,7 +58,7 @@ class RunningSum:
 
 
 def require_finite(product: Tensor, argument: Tensor, name: str) -> Tensor:
-    if not bool(product.sum().isfinite()) and not bool(product.isfinite().all()):
+    if not math.isfinite(product.sum()) and not bool(product.isfinite().all()):
         if not bool(argument.isfinite().all()):
             raise CamberError("The vector holds NaN or infinity.")
         raise CamberError(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from camber.graph.place import Place
-from camber.graph.row_sums import chunks, outer_products, squared_norms
+from camber.graph.row_sums import chunks, outer_products, squared_norms, summed_squares
 
 EVERY = slice(None)
 
@@ -59,7 +59,7 @@ class Explicit(Form):
         return self.gradients.sum(0) if weights is None else weights @ self.gradients
 
     def squares(self) -> Tensor:
-        return (self.gradients * self.gradients).sum(0)
+        return summed_squares(self.gradients)
 
     def norms(self) -> Tensor:
         return squared_norms(self.gradients)

@@ -18,7 +18,7 @@ def chunks(samples: int, entries_each: int, like: Tensor) -> Iterator[slice]:
 
 def squared_norms(rows: Tensor) -> Tensor:
     """Of the rows of a matrix. A long row is summed in parts, which keeps float32 accurate."""
-    if rows.shape[1] <= 1024:
+    if rows.shape[1] <= 1024 or not rows.is_cpu:  # an accelerator sums in a tree anyway
         return torch.linalg.vector_norm(rows, dim=1).square_()
     width = math.gcd(rows.shape[1], 1024)
     if width < 64:
@@ -26,16 +26,19 @@ def squared_norms(rows: Tensor) -> Tensor:
     return torch.linalg.vector_norm(rows.reshape(len(rows), -1, width), dim=2).square_().sum(1)
 
 
-def add_rows(total: Tensor, rows: Tensor) -> None:
-    total.add_(rows[0] if len(rows) == 1 else rows.sum(0))
+def summed_rows(rows: Tensor, into: Tensor | None = None) -> Tensor:
+    """The sum of the rows of a matrix, added to `into` if that is given."""
+    return rows.sum(0) if into is None else into.add_(rows[0] if len(rows) == 1 else rows.sum(0))
 
 
-def add_squared_rows(total: Tensor, rows: Tensor) -> None:
+def summed_squares(rows: Tensor, into: Tensor | None = None) -> Tensor:
+    """`summed_rows` of the squared entries."""
     if rows.shape[1] < 2**15 or not rows.is_cpu:
-        add_rows(total, rows * rows)
-    else:  # one pass over each long row
-        for row in rows.unbind():
-            total.addcmul_(row, row)
+        return summed_rows(rows * rows, into)
+    into = rows.new_zeros(rows.shape[1]) if into is None else into
+    for row in rows.unbind():  # one pass over each long row
+        into.addcmul_(row, row)
+    return into
 
 
 def outer_products(left: Tensor, right: Tensor, into: Tensor | None = None) -> Tensor:
@@ -49,7 +52,7 @@ def outer_products(left: Tensor, right: Tensor, into: Tensor | None = None) -> T
     if groups != 1:
         left, right = left.flatten(0, -3), right.flatten(0, -3)
         product = left.permute(1, 2, 0) @ right.transpose(0, 1)
-    elif rows >= _MANY_ROWS and outputs * inputs <= _SMALL_PRODUCT:
+    elif rows >= _MANY_ROWS and outputs * inputs <= _SMALL_PRODUCT and left.is_cpu:
         # BLAS shares out the entries of the result, which are too few here. So the rows are split.
         count = math.gcd(rows, _STRETCHES)
         left, right = (x.reshape(count, rows // count, x.shape[-1]) for x in (left, right))

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from camber.graph.forms import Form, Outer
 from camber.graph.place import Place, stand_in
-from camber.graph.row_sums import add_rows, add_squared_rows, chunks, squared_norms
+from camber.graph.row_sums import chunks, squared_norms, summed_rows, summed_squares
 
 TOTAL, SQUARES, NORMS = "total", "squares", "norms"
-_PART = 2**18
 
 
 class SampleGradient:
@@ -113,22 +112,22 @@ class SampleGradient:
 
     def _look(self, names: set[str], target: Tensor | None) -> None:
         """One pass over the explicit gradients."""
-        sums = {name: self.like.new_zeros(self.form.place.entries) for name in names - {NORMS}}
-        norms = self.like.new_empty(self.samples)
+        sums: dict[str, Tensor] = {}
+        norms = []
         for samples in self.parts():
             gradients = self.form.explicit(samples)
             if target is not None:
                 target[samples] = gradients.reshape(target[samples].shape)
             flat = gradients.reshape(len(gradients), -1)
             if TOTAL in names:
-                add_rows(sums[TOTAL], flat)
+                sums[TOTAL] = summed_rows(flat, sums.get(TOTAL))
             if NORMS in names:
-                norms[samples] = squared_norms(flat)
+                norms.append(squared_norms(flat))
             if SQUARES in names:
-                add_squared_rows(sums[SQUARES], flat)
+                sums[SQUARES] = summed_squares(flat, sums.get(SQUARES))
         self._moments |= {name: self._in_shape(values) for name, values in sums.items()}
         if NORMS in names:
-            self._moments[NORMS] = norms
+            self._moments[NORMS] = norms[0] if len(norms) == 1 else torch.cat(norms)
 
     def weighted_total(self, weights: Tensor | None) -> Tensor:
         """Σₙ wₙ gₙ."""
@@ -136,33 +135,40 @@ class SampleGradient:
         for form in self.forms:
             total = form.total(weights)
             if total is None:
-                total = self.like.new_zeros(form.place.entries)
                 for samples in chunks(self.samples, form.working_entries, self.like):
-                    flat = form.explicit(samples).reshape(-1, len(total))
-                    add_rows(total, flat if weights is None else flat.mul_(weights[samples, None]))
+                    flat = form.explicit(samples).reshape(-1, form.place.entries)
+                    flat = flat if weights is None else flat.mul_(weights[samples, None])
+                    total = summed_rows(flat, total)
+            assert total is not None
             totals.append(form.place.expand(total, self.shape))
         return sum(totals[1:], totals[0])
 
-    def scatter(self) -> Tensor:
-        """Σₙ (gₙ − ḡ)²."""
-        squares, total = self.moment(SQUARES), self.moment(TOTAL)
-        if self.samples == 1:
-            return torch.zeros_like(squares)
-        scatter = squares if self.wanted.get(SQUARES) == 1 else squares.clone()
-        scatter.addcmul_(total, total, value=-1 / self.samples)
-        least = (1 / 64 if squares.dtype == torch.float32 else 1e-5) / self.samples
-        pairs = [(scatter, total)]
-        if scatter.numel() > _PART:  # so that the temporary needs no fresh memory
-            pairs = list(zip(*(x.reshape(-1).split(_PART) for x in (scatter, total)), strict=True))
-        if not scatter.numel() or all(
-            float(a.addcmul(b, b, value=-least).amin()) >= 0 for a, b in pairs
-        ):
-            return scatter
-        # The subtraction cancels, so the gradients are centred first.
-        mean, drift = total / self.samples, torch.zeros_like(total)
-        scatter.zero_()
+    def centred_scatter(self) -> Tensor:
+        """Σₙ (gₙ − ḡ)² from the centred gradients, where nothing cancels."""
+        mean = self.moment(TOTAL) / self.samples
+        drift, scatter = torch.zeros_like(mean), torch.zeros_like(mean)
         for samples in self.parts():
             centred = self.explicit(samples) - mean
             drift += centred.sum(0)
             scatter += centred.square_().sum(0)
         return scatter.addcmul_(drift, drift, value=-1 / self.samples).clamp_(min=0)
+
+
+def scatters(gradients: list[SampleGradient]) -> list[Tensor]:
+    """Σₙ (gₙ − ḡ)² of each tensor of one piece. An accelerator is waited for once."""
+    totals, found = [], []
+    for gradient in gradients:
+        squares = gradient.moment(SQUARES)
+        found.append(squares if gradient.wanted.get(SQUARES) == 1 else squares.clone())
+        totals.append(gradient.moment(TOTAL))
+    if not gradients or (samples := gradients[0].samples) == 1:
+        return [scatter.zero_() for scatter in found]
+    # A margin is taken off and put back. What falls below zero in between has cancelled too far.
+    margin = (1 / 64 if found[0].dtype == torch.float32 else 1e-5) / samples
+    torch._foreach_addcmul_(found, totals, totals, value=-1 / samples - margin)
+    lowest = torch.stack([x.amin() if x.numel() else x.sum() for x in found]).tolist()
+    torch._foreach_addcmul_(found, totals, totals, value=margin)
+    return [
+        scatter if least >= 0 else gradient.centred_scatter()
+        for gradient, scatter, least in zip(gradients, found, lowest, strict=True)
+    ]

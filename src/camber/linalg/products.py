@@ -27,6 +27,7 @@ from camber.linalg.operator import Operator
 _DEFAULT_BUDGET = 2**32
 _CHUNK_BYTES = 2**27
 _CHUNK_VECTORS = 32
+_SIGNS_OF_BYTES = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1) * 2.0 - 1
 _PRIVATE_STREAM = 0x63616D62  # keeps probes apart from what a user draws with the same seed
 
 
@@ -112,8 +113,11 @@ class Products:
     def signs(self, indices: range) -> Array:
         """A row of random signs for each index, which depends on the seed and that index alone."""
         draws = [self._generator(index).bytes((self.size + 7) // 8) for index in indices]
-        packed = np.stack([np.frombuffer(draw, dtype=np.uint8) for draw in draws])
-        return self.array(np.unpackbits(packed, axis=1, count=self.size).view(np.int8) * 2 - 1)
+        # Bytes travel to the device and are unpacked there, or a GPU would wait for its probes.
+        xp, packed = self.xp, np.frombuffer(b"".join(draws), dtype=np.uint8)
+        rows = xp.astype(convert(packed, xp, xp.uint8, self.device), xp.int32)
+        signs = xp.take(self.array(_SIGNS_OF_BYTES), rows, axis=0)
+        return xp.reshape(signs, (len(draws), -1))[:, : self.size]
 
     def tolerance(self, tol: float | None) -> float:
         """`tol`, checked, or the default for the operator's precision."""

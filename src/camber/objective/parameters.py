@@ -137,17 +137,16 @@ class Fingerprint:
         state = [*self.model.parameters(), *self.model.buffers()]
         structure: list[Any] = [(t.shape, t.dtype, t.device) for t in state]
         structure += map(id, self.model.parameters())
-        exact: dict[Any, list[Tensor]] = {}
-        projected = []
+        exact, projected = [], []
         with torch.no_grad(), without_autocast(state[0].device):
             for tensor in state:
                 tensor = tensor if tensor.layout == torch.strided else tensor.to_sparse().values()
                 if tensor.ndim < 2 or tensor.numel() < 2**16 or not tensor.is_floating_point():
-                    exact.setdefault((tensor.dtype, tensor.device), []).append(tensor.flatten())
+                    exact.append(tensor.flatten())
                 else:
                     rows = widened(tensor.flatten(1))
                     projected.append(rows @ _probe(rows.shape[1], rows.dtype, rows.device))
-            return structure, [torch.cat(group) for group in exact.values()], projected
+            return structure, _joined(exact), projected
 
     def require_unchanged(self) -> None:
         if self.modes != [module.training for module in self.model.modules()]:
@@ -158,12 +157,9 @@ class Fingerprint:
         structure, copies, projections = self._sketch()
         if not (
             structure == self.structure
-            and all(_same(old, new, 0) for old, new in zip(self.copies, copies, strict=True))
+            and _same(self.copies, copies, 0)
             # Another thread count may round a projection differently.
-            and all(
-                _same(old, new, 4 * torch.finfo(old.dtype).eps)
-                for old, new in zip(self.projections, projections, strict=True)
-            )
+            and _same(self.projections, projections, 4)
         ):
             raise CamberError(
                 "The model's parameters or buffers changed after this operator was built. An "
@@ -171,5 +167,16 @@ class Fingerprint:
             )
 
 
-def _same(old: Tensor, new: Tensor, tolerance: float) -> bool:
-    return torch.equal(old, new) or agree(old, new, tolerance)
+def _same(old: list[Tensor], new: list[Tensor], roundings: int) -> bool:
+    return all(map(torch.equal, _joined(old), _joined(new))) or all(
+        agree(a, b, roundings and roundings * torch.finfo(a.dtype).eps)
+        for a, b in zip(old, new, strict=True)
+    )
+
+
+def _joined(vectors: list[Tensor]) -> list[Tensor]:
+    """One for each type and device, as every comparison waits for an accelerator."""
+    alike: dict[Any, list[Tensor]] = {}
+    for vector in vectors:
+        alike.setdefault((vector.dtype, vector.device), []).append(vector)
+    return [torch.cat(group) for group in alike.values()]

@@ -33,5 +33,9 @@ def agree(first: Tensor, second: Tensor, tolerance: float) -> bool:
 
 
 def noise_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
-    """Standard normal entries from a CPU generator, so that every device draws the same."""
-    return torch.randn(tensor.shape, generator=generator).to(tensor.device, tensor.dtype)
+    """Standard normal entries that a CPU generator fixes. Many are drawn on the device itself."""
+    if tensor.numel() > 2**16 and not tensor.is_cpu:
+        seed = int(torch.randint(2**62, (), generator=generator))
+        generator = torch.Generator(tensor.device).manual_seed(seed)
+    noise = torch.randn(tensor.shape, generator=generator, device=generator.device)
+    return noise.to(tensor.device, tensor.dtype)

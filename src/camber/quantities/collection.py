@@ -107,7 +107,9 @@ def _telling_entries(result: Any) -> list[tuple[str, Tensor]]:
 
 def _finite(result: Any, quantity: Quantity) -> Any:
     named = _telling_entries(result)
-    sums = torch.stack([tensor.sum() for _, tensor in named]).tolist()
+    tensors = [tensor for _, tensor in named]
+    sizes = [x.sum() for x in tensors] if tensors[0].is_cpu else torch._foreach_norm(tensors, 1)
+    sums = torch.stack(sizes).tolist()
     for (name, tensor), total in zip(named, sums, strict=True):
         if not math.isfinite(total) and not bool(tensor.isfinite().all()):
             raise CamberError(

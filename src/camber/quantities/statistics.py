@@ -7,7 +7,7 @@ from torch import Tensor
 
 from camber.base import quantities
 from camber.base.errors import InvalidArgument
-from camber.graph.sample_gradient import NORMS, SQUARES, TOTAL
+from camber.graph.sample_gradient import NORMS, SQUARES, TOTAL, scatters
 from camber.objective.evaluation import Piece
 from camber.objective.ranks import Tally
 from camber.quantities.reducer import Gradients, Job, Reducer, SampleStore, reduces
@@ -134,9 +134,10 @@ class VarianceReducer(Reducer):
 
     def add(self, piece: Piece, gradients: Gradients, sign: int) -> None:
         old, new = self.count, piece.samples
+        found = dict(zip(gradients, scatters(list(gradients.values())), strict=True))
         for name in self.job.parameters:
             if name in gradients:
-                total, scatter = gradients[name].moment(TOTAL), gradients[name].scatter()
+                total, scatter = gradients[name].moment(TOTAL), found.pop(name)
             else:
                 total, scatter = self.job.zeros(name), self.job.zeros(name)
             if old:
@@ -153,9 +154,9 @@ class VarianceReducer(Reducer):
         sweep, self.sums = self.job.sweep, self.scatters
         if sweep is not None and sweep.objective.group is not None:
             totals = {n: self.totals.get(n, self.job.zeros(n)) for n in self.job.parameters}
-            scatters = {}
+            centred = {}
             for name, overall in sweep.add_up(totals).items():
                 gap = totals[name] / max(self.count, 1) - overall / tally.samples
-                scatters[name] = self.scatters.get(name, 0) + self.count * gap.square()
-            self.sums = sweep.add_up(scatters)
+                centred[name] = self.scatters.get(name, 0) + self.count * gap.square()
+            self.sums = sweep.add_up(centred)
         return self.scaled_sums(tally.sample_scale**2 / tally.samples)

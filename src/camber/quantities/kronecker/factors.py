@@ -9,7 +9,6 @@ from torch import Tensor
 
 from camber.base.quantities import KFAC, KFLR
 from camber.graph.forms import Form, Lookup, Outer, Shift
-from camber.graph.patches import Patches
 from camber.graph.place import Place
 from camber.graph.reader import Reader
 from camber.graph.sample_gradient import SQUARES, SampleGradient
@@ -19,7 +18,11 @@ from camber.objective.evaluation import Piece
 from camber.objective.ranks import Tally
 from camber.quantities.gauss_newton import require_convex
 from camber.quantities.kronecker.assembly import assemble, conflicts
-from camber.quantities.kronecker.moments import add_outer_products, add_overlapping_patches
+from camber.quantities.kronecker.moments import (
+    add_outer_products,
+    add_overlapping_patches,
+    overlap_pays,
+)
 from camber.quantities.kronecker.sites import Site, compatible, site_of
 from camber.quantities.reducer import Gradients, Job, Reducer, reduces
 from camber.quantities.sources import LossGradient, loss_hessian
@@ -154,16 +157,8 @@ class FactorReducer(Reducer):
             counted = [
                 u.used if m is None else u.used & m for u, m in zip(uses, counted, strict=True)
             ]
-        counts = like.new_zeros(piece.samples)
-        for use, mask in zip(uses, counted, strict=True):
-            counts += use.left.shape[1] if mask is None else mask.sum(1)
-        rows: dict[str, Any] = {
-            "expand": counts.sum(),
-            "reduce": (counts > 0).sum(),
-            "backpack": piece.samples,
-        }
-        self._sum("rows", site, ()).add_(rows[self.sharing])
-        shares = 1 / counts.clamp(min=1) if self.sharing == "reduce" else None
+        rows, shares = self._rows(piece.samples, uses, counted)
+        self._sum("rows", site, ()).add_(rows)
         if site.role == "table":
             total[0] += _lookup_counts(site, uses, counted, shares, like)
             return
@@ -175,13 +170,28 @@ class FactorReducer(Reducer):
         elif (
             total.ndim == 3
             and self.quantity.bias == "separate"
-            and all(map(_overlaps, uses, counted))
+            and all(mask is None for mask in counted)
+            and all(overlap_pays(use.right) for use in uses)
         ):
             for use in uses:
                 add_overlapping_patches(total, use.right)
         else:
             for _, inputs in _masked_inputs(uses, counted, like):
                 self._add_rows(site, total, inputs)
+
+    def _rows(
+        self, samples: int, uses: list[Any], counted: list[Tensor | None]
+    ) -> tuple[Tensor | int, Tensor | None]:
+        """How many rows A averages; under `"reduce"` also the (N,) weights of a sample's mean."""
+        if self.sharing == "backpack":
+            return samples, None
+        pairs = list(zip(uses, counted, strict=True))
+        unmasked = sum(use.left.shape[1] for use, mask in pairs if mask is None)
+        masked = [mask.sum(1) for _, mask in pairs if mask is not None]
+        if self.sharing == "expand":
+            return sum((counts.sum() for counts in masked), samples * unmasked), None
+        counts = sum(masked, self.job.like.new_full((samples,), unmasked))
+        return (counts > 0).sum(), 1 / counts.clamp(min=1)
 
     def _add_rows(self, site: Site, total: Tensor, inputs: Tensor) -> None:
         add_outer_products(total, inputs)
@@ -200,10 +210,6 @@ class FactorReducer(Reducer):
 
     def result(self, tally: Tally) -> KroneckerOperator:
         return assemble(self.sums, self.job, self.quantity, self.scale(tally))
-
-
-def _overlaps(use: Outer, mask: Tensor | None) -> bool:
-    return mask is None and isinstance(use.right, Patches) and use.right.overlap
 
 
 def _masked_inputs(

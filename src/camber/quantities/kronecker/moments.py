@@ -4,20 +4,24 @@ A dense sum of shape (G, W, W) is right up to the diagonal block of each band of
 `symmetric` completes it.
 """
 
+import math
 from collections.abc import Iterator
 from itertools import pairwise
 
 from torch import Tensor
 
+from camber.graph.forms import Inputs
 from camber.graph.patches import Patches
-from camber.graph.row_sums import chunks, outer_products
+from camber.graph.row_sums import chunks, outer_products, summed_squares
 
 _TILE = 16  # a cache line of float32
 
 
-def _bands(width: int) -> Iterator[tuple[int, int]]:
+def _bands(total: Tensor) -> Iterator[tuple[int, int]]:
     """Narrower bands would save more arithmetic, at a worse rate."""
-    count = max(width // 128, 1) if width < 1024 else min(width // 256, 16)
+    width = total.shape[1]
+    narrowest = (128 if width < 1024 else 256) if total.is_cpu else 1024
+    count = min(max(width // narrowest, 1), 16)
     return pairwise([*(width * band // count // _TILE * _TILE for band in range(count)), width])
 
 
@@ -25,10 +29,17 @@ def add_outer_products(total: Tensor, rows: Tensor) -> None:
     """Adds Σ r rᵀ over (…, G, W) rows to a dense sum, or its diagonal to a (G, W) one."""
     rows = rows.reshape(-1, *rows.shape[-2:])
     if total.ndim == 2:
-        total += (rows * rows).sum(0)
+        summed_squares(rows.flatten(1), total.view(-1))
         return
-    for start, stop in _bands(rows.shape[2]):
+    for start, stop in _bands(total):
         outer_products(rows[..., start:], rows[..., start:stop], total[:, start:, start:stop])
+
+
+def overlap_pays(inputs: Inputs) -> bool:
+    """Whether `add_overlapping_patches` applies. Its many products must also fill a GPU."""
+    if not (isinstance(inputs, Patches) and inputs.overlap):
+        return False
+    return inputs.images.is_cpu or math.prod(inputs.shape) * inputs.shape[3] > 2**34
 
 
 def add_overlapping_patches(total: Tensor, patches: Patches) -> None:
@@ -71,7 +82,7 @@ def symmetric(total: Tensor, factor: float) -> Tensor:
     """The whole matrix, times `factor`. It overwrites `total`."""
     if total.ndim == 2:
         return total.mul_(factor)
-    for start, stop in _bands(total.shape[1]):
+    for start, stop in _bands(total):
         band = total[:, start:stop, :stop].mul_(factor)
         if start:  # by tiles, as the entries of a long column evict each other from the cache
             tiles = band[..., :start].unflatten(2, (-1, _TILE)).transpose(1, 2).contiguous()
