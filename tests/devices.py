@@ -11,10 +11,10 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-_FACTORIES = {
-    torch.arange, torch.as_tensor, torch.empty, torch.eye, torch.full, torch.linspace,
-    torch.logspace, torch.ones, torch.rand, torch.randint, torch.randn, torch.randperm,
-    torch.tensor, torch.zeros,
+FACTORIES = {
+    torch.arange, torch.as_tensor, torch.asarray, torch.empty, torch.eye, torch.full,
+    torch.linspace, torch.logspace, torch.ones, torch.rand, torch.randint, torch.randn,
+    torch.randperm, torch.tensor, torch.zeros,
 }  # fmt: skip
 _DRAWS = {
     nn.init.kaiming_uniform_, nn.init.normal_, nn.init.uniform_, torch.Tensor.normal_,
@@ -44,7 +44,7 @@ class _Placement(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
-        if func in _FACTORIES and kwargs.get("device") is None and _called_by_a_test():
+        if func in FACTORIES and kwargs.get("device") is None and _called_by_a_test():
             requires_grad = kwargs.pop("requires_grad", False)
             made = func(*args, **kwargs).to(self.device)
             return made.requires_grad_() if requires_grad else made

@@ -34,16 +34,16 @@ def test_bfloat16_over_a_thousand_batches():
 
 
 @pytest.mark.parametrize("where", ["around the call", "in the model"])
-def test_autocast(where):
+def test_autocast(where, device):
     def run(self, x):
-        with torch.autocast("cpu", enabled=True):
+        with torch.autocast(device.type, torch.bfloat16):
             return self.body(x)
 
     exact = Problem(mlp(), nn.CrossEntropyLoss(), classification())
     body, (x, y) = copy.deepcopy(exact.model).float(), exact.batch
     model = Net(run, body=body) if where == "in the model" else body
     objective = camber.Objective(model, exact.loss, cut((x.float(), y), 4, 3))
-    with torch.autocast("cpu", enabled=where == "around the call"):
+    with torch.autocast(device.type, torch.bfloat16, enabled=where == "around the call"):
         variance, diagonal, kfac = camber.collect(
             objective, camber.Variance(), camber.DiagGGN(), camber.KFAC()
         )

@@ -128,7 +128,7 @@ class CurvatureOperator(Operator):
         if sweep.objective.group is not None:
             raise CamberError("The mini-batch mode runs in one process. Use minibatch=False.")
         if not sweep.tally.samples:
-            self @ torch.zeros(self.shape[1])  # counts the data
+            self @ sweep.like.new_zeros(self.shape[1])  # counts the data
         batches: Any = sweep.objective.data.kept
         if batches is None:
             raise CamberError("The mini-batch mode needs the batches in memory. Raise `memory`.")

@@ -81,7 +81,7 @@ def find_owners(piece: Piece, questions: Sequence[Rows]) -> list[Ownership | Non
                 stack.callback(node.register_hook(_pass_through).remove)
         plain, scaled, unit = sketches(probe), [], 1
         while unit < samples:
-            digits = torch.arange(samples) // unit % base
+            digits = torch.arange(samples, device="cpu") // unit % base
             factors = 2.0 ** (digits // 2) * (1 - 2 * (digits % 2))
             scaled.append(sketches(probe * piece.loss.spread(factors).to(probe)))
             unit *= base
@@ -122,10 +122,10 @@ def _decode(
     rows: int,
 ) -> Ownership | None:
     if plain is None:
-        plain = torch.zeros(rows, _SKETCH, dtype=torch.float64)
+        plain = torch.zeros(rows, _SKETCH, dtype=torch.float64, device="cpu")
     underflow = 16 * precision.tiny * precision.eps
     size = plain.norm(dim=1)
-    live, owner = size > 64 * underflow, torch.zeros(rows, dtype=torch.long)
+    live, owner = size > 64 * underflow, torch.zeros_like(size, dtype=torch.long)
     for power, run in enumerate(scaled):
         run = torch.zeros_like(plain) if run is None else run
         ratio = torch.where(live, (run * plain).sum(1) / size.square(), 1)
@@ -151,7 +151,7 @@ def _describe(owner: Tensor, live: Tensor, samples: int) -> Ownership:
     if fitting:
         seen = int(counts.count_nonzero()) > samples // 2  # dead units may silence some samples
         return Ownership(samples, fitting[0], certain=len(fitting) == 1 and seen)
-    valid = torch.arange(max(int(counts.max()), 1)) < counts[:, None]
-    index = torch.zeros(valid.shape, dtype=torch.long)
+    valid = torch.arange(max(int(counts.max()), 1), device="cpu") < counts[:, None]
+    index = torch.zeros_like(valid, dtype=torch.long)
     index[valid] = places[found.argsort(stable=True)]
     return Ownership(samples, 0, index, valid, certain=bool(live.all()))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 def stand_in(shape: tuple[int, ...]) -> Tensor:
     """A tensor whose views give places. Its memory is never touched."""
-    return torch.empty(shape, dtype=torch.uint8)
+    return torch.empty(shape, dtype=torch.uint8, device="cpu")
 
 
 class Place(NamedTuple):

@@ -147,11 +147,12 @@ class Reader:
         return {name: [form] for name, form in zip(names, forms, strict=True)}
 
     def _by_sample(self, cotangent: Tensor, leaves: list[Tensor], samples: slice) -> list[Tensor]:
-        loss, chosen = self.piece.loss, torch.arange(self.piece.samples)[samples]
+        loss, every = self.piece.loss, torch.arange(self.piece.samples, device=cotangent.device)
+        chosen = every[samples]
         results = [self.like.new_zeros(len(chosen), *leaf.shape) for leaf in leaves]
         step = self.vectors_at_once()
         for start in range(0, len(chosen), step):
-            masks = loss.spread(chosen[start : start + step, None] == torch.arange(loss.samples))
+            masks = loss.spread(chosen[start : start + step, None] == every)
             found = pull_back_many([loss.output], leaves, [cotangent * masks])
             for result, part in zip(results, found, strict=True):
                 if part is not None:

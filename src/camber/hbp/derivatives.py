@@ -49,7 +49,7 @@ class Port:
     def random(self, size: int | None = None, seed: int = 0) -> Tensor:
         """A fixed probe, which leaves the global generator alone."""
         generator = torch.Generator().manual_seed(seed)
-        draws = torch.rand(self.size if size is None else size, generator=generator)
+        draws = torch.rand(self.size if size is None else size, generator=generator, device="cpu")
         return (4 * draws - 2).to(self.device, self.wide)
 
     def agree(self, first: Tensor, second: Tensor) -> bool:

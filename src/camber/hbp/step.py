@@ -201,7 +201,7 @@ def _message(hessian: Any, gradient: Any, last: Stage, rules: Exact | Averaged) 
     else:
         operator = to_operator(hessian)
     if isinstance(operator, Dense):  # in the model's precision, and safe from later writes
-        matrix = torch.as_tensor(operator.to_dense()).to(output.device, output.wide)
+        matrix = torch.as_tensor(operator.to_dense(), dtype=output.wide, device=output.device)
         operator = Dense(matrix, symmetric=operator.symmetric)
     if operator.shape != (size, size):
         over = "one sample's features" if is_averaged else "the flattened batch"
@@ -218,6 +218,6 @@ def _message(hessian: Any, gradient: Any, last: Stage, rules: Exact | Averaged) 
             )
         gradient = _ordinary(gradient).flatten()
     if is_averaged:
-        dense = torch.as_tensor(operator.to_dense()).to(output.device, output.wide)
+        dense = torch.as_tensor(operator.to_dense(), dtype=output.wide, device=output.device)
         return Message(dense, gradient)
-    return Message(lambda vector: torch.as_tensor(operator @ vector), gradient)
+    return Message(lambda v: torch.as_tensor(operator @ v, device=v.device), gradient)

@@ -35,9 +35,9 @@ class Dense(Operator):
         if matrix.ndim != 2:
             raise InvalidArgument(f"A matrix has two axes, not shape {tuple(matrix.shape)}.")
         matrix = np.asarray(matrix) if isinstance(matrix, np.matrix) else detached(matrix)
-        xp = array_namespace(matrix)
-        given = matrix.dtype if "float" in str(matrix.dtype) else xp.asarray(1.0).dtype
-        self.matrix = convert(matrix, xp, working_dtype(xp, given), device(matrix))
+        xp, place = array_namespace(matrix), device(matrix)
+        given = matrix.dtype if "float" in str(matrix.dtype) else xp.empty(0, device=place).dtype
+        self.matrix = convert(matrix, xp, working_dtype(xp, given), place)
         if symmetric is None:
             rounding = epsilon(xp, given)
             symmetric = _is_symmetric(
@@ -46,7 +46,7 @@ class Dense(Operator):
         super().__init__(
             matrix.shape,
             self.matrix.dtype,
-            device(matrix),
+            place,
             xp,
             symmetric=symmetric,
             rows=rows,
@@ -60,7 +60,7 @@ class Dense(Operator):
         return self.matrix.T @ U
 
     def to_dense(self) -> Array:
-        return self.xp.asarray(self.matrix, copy=True)
+        return self.xp.asarray(self.matrix, device=self.device, copy=True)
 
 
 def _is_symmetric(xp: Any, matrix: Array, tolerance: float) -> bool:

@@ -45,7 +45,7 @@ def _backward(node: Node, cotangents: Sequence[Tensor]) -> Tensor:
     parts = [widened(g).flatten() for g, needed in wanted if needed and g is not None]
     if any(kind(inner) == "Error" for inner in walk(*parts)):
         raise _refusal(node, "it is marked once_differentiable")
-    return torch.cat(parts) if parts else torch.zeros(0)
+    return torch.cat(parts) if parts else torch.zeros(0, device=cotangents[0].device)
 
 
 def _cotangents(node: Node, like: Tensor, generator: torch.Generator) -> list[Tensor]:

@@ -158,7 +158,7 @@ def _digest(batch: Batch, contents: int, order: int) -> tuple[int, int]:
             fold = size // samples
             rows: Any = ["\0".join(leaf[i : i + fold]).encode() for i in range(0, size, fold)]
         else:
-            dense = torch.as_tensor(leaf).detach().to_dense().cpu()
+            dense = torch.as_tensor(leaf, device="cpu").detach().to_dense()
             rows = dense.flatten().contiguous().view(torch.uint8).view(samples, -1).numpy()
         sums = [zlib.crc32(row, value) for row, value in zip(rows, sums, strict=True)]
     return contents + sum(value * value for value in sums), hash((order, *sums))

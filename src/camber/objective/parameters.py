@@ -13,7 +13,7 @@ from camber.base.errors import CamberError, InvalidArgument
 from camber.base.float32 import in_full_float32
 from camber.linalg.layout import Layout
 from camber.objective.isolation import without_autocast
-from camber.objective.precision import agree, rounding, widened
+from camber.objective.precision import agree, noise_like, rounding, widened
 
 
 def _resolve(model: nn.Module, selector: Any) -> list[str] | None:
@@ -121,7 +121,8 @@ def frozen(leaves: list[Tensor]) -> Iterator[None]:
 
 @lru_cache(maxsize=64)
 def _probe(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.randn(size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    like = torch.empty(size, dtype=dtype, device=device)
+    return noise_like(like, torch.Generator().manual_seed(0))
 
 
 class Fingerprint:

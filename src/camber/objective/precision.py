@@ -1,6 +1,6 @@
 """Floating-point types: what sums are taken in, and what counts as equal."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import reduce
 
 import torch
@@ -35,7 +35,12 @@ def agree(first: Tensor, second: Tensor, tolerance: float) -> bool:
 def noise_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
     """Standard normal entries that a CPU generator fixes. Many are drawn on the device itself."""
     if tensor.numel() > 2**16 and not tensor.is_cpu:
-        seed = int(torch.randint(2**62, (), generator=generator))
+        seed = int(torch.randint(2**62, (), generator=generator, device="cpu"))
         generator = torch.Generator(tensor.device).manual_seed(seed)
     noise = torch.randn(tensor.shape, generator=generator, device=generator.device)
     return noise.to(tensor.device, tensor.dtype)
+
+
+def uniform(shape: Sequence[int], like: Tensor, generator: torch.Generator) -> Tensor:
+    """Entries in [0, 1) from a CPU generator, so that every device draws the same."""
+    return torch.rand(shape, generator=generator, device="cpu").to(like)

@@ -54,8 +54,8 @@ class GramReducer(Reducer):
         for held in self.held:
             shared = [name for name in gradients if name in held.gradients]
             if shared:
-                block = sum(_inner(held.gradients[name], gradients[name]) for name in shared)
-                self.blocks.append((held.offset, piece.offset, torch.as_tensor(block)))
+                terms = (_inner(held.gradients[name], gradients[name]) for name in shared)
+                self.blocks.append((held.offset, piece.offset, sum(terms, next(terms))))
 
     def conclude(self, tally: Tally) -> bool:
         self.start, self.held, self.held_entries = self.stop, [], 0

@@ -212,7 +212,7 @@ class _Products:
         else:
             slope = pull_back([self.root], [loss.output], [self.cotangent], create_graph=True)[0]
             for sample, row in enumerate(self.reducer.rows[name]):
-                mask = loss.spread(torch.arange(loss.samples) == sample)
+                mask = loss.spread(torch.arange(loss.samples, device=loss.output.device) == sample)
                 own = pull_back([loss.output], [leaf], [slope * mask], create_graph=True)[0]  # type: ignore[operator]
                 if own is not None:
                     row += _diagonal(

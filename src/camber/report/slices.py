@@ -26,7 +26,8 @@ class Origin:
     def random_direction(self) -> Tensor:
         """A (P,) unit vector that depends on the seed alone."""
         generator = torch.Generator().manual_seed(mix_seed(self.objective.seed, 1))
-        vector = torch.randn(len(self.gradient), generator=generator).to(self.gradient)
+        vector = torch.randn(len(self.gradient), generator=generator, device="cpu")
+        vector = vector.to(self.gradient)
         return vector / length(vector)
 
     def walk(self, direction: Tensor, curvature: float, points: int) -> Slice:

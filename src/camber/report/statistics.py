@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from statistics import median_low
 
 import torch
 from torch import Tensor
@@ -89,7 +90,7 @@ def gather_statistics(subject: Subject, census: Census, effort: Effort, top: Ten
     gradient = collect(objective, quantities.Gradient())
     squares = _sum_by_layer({name: part.square() for name, part in gradient.items()})
     shares = _sum_by_layer(objective.layout.unflatten(top.square()))
-    sizes = _sum_by_layer({name: torch.tensor(part.numel()) for name, part in gradient.items()})
+    sizes = _sum_by_layer({name: part.numel() for name, part in gradient.items()})
     for name, square in squares.items():
         mean = math.sqrt(square) / (census.samples if census.reduction == "sum" else 1)
         noise = math.sqrt(variances[name]) if variances else None
@@ -100,11 +101,12 @@ def gather_statistics(subject: Subject, census: Census, effort: Effort, top: Ten
     return found
 
 
-def _sum_by_layer(tensors: Mapping[str, Tensor]) -> dict[str, float]:
+def _sum_by_layer(values: Mapping[str, Tensor | int]) -> dict[str, float]:
     """A layer is the module that holds a parameter. One at the top level stands for itself."""
     sums: dict[str, float] = defaultdict(float)
-    for name, tensor in tensors.items():
-        sums[name.rpartition(".")[0] or name] += float(tensor.sum())
+    for name, value in values.items():
+        total = value.sum() if isinstance(value, Tensor) else value
+        sums[name.rpartition(".")[0] or name] += float(total)
     return dict(sums)
 
 
@@ -114,5 +116,4 @@ def _outliers(subject: Subject, norms: Tensor, losses: Tensor) -> tuple[list[Sam
     own = [Sample(subject.preview(i), float(norms[i]), float(losses[i])) for i in largest]
     answers = ranks.gather(subject.objective.group, (own, norms.tolist()))
     samples = sorted((s for shown, _ in answers for s in shown), key=lambda s: -s.gradient_norm)
-    every = torch.tensor([norm for _, part in answers for norm in part], dtype=torch.float64)
-    return samples[:_SHOWN_SAMPLES], float(every.median())
+    return samples[:_SHOWN_SAMPLES], median_low(norm for _, part in answers for norm in part)

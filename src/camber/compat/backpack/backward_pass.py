@@ -221,7 +221,8 @@ class BackwardPass:
             feed(piece, self.job, first)
         if second:
             is_random = any(isinstance(reducer.source, Draws) for reducer in second)
-            piece = self._piece(self.loss, int(torch.randint(2**31, ())) if is_random else 0)
+            seed = int(torch.randint(2**31, (), device="cpu")) if is_random else 0
+            piece = self._piece(self.loss, seed)
             is_twice = any(reducer.twice for reducer in second)
             with second_order_safe(self.root) if is_twice else ExitStack():
                 feed(piece, self.job, second)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from camber.base.errors import CamberError
 from camber.compat.backpack.recording import Visit
 from camber.objective.nodes import gradients
-from camber.objective.precision import widened
+from camber.objective.precision import uniform, widened
 
 
 def _stated_axis(module: nn.Module, index: int) -> int:
@@ -62,7 +62,7 @@ def trace_owners(output: Tensor, sources: list[tuple[Tensor, int]], samples: int
     cotangent = torch.zeros_like(output, requires_grad=True)
     pulled = gradients([output], tensors, [cotangent], create_graph=True)
     generator = torch.Generator().manual_seed(0)
-    probes = [(1 + torch.rand(t.shape, generator=generator)).to(t) for t in tensors]
+    probes = [1 + uniform(t.shape, t, generator) for t in tensors]
 
     def push(signs: Tensor) -> Tensor:
         tangents = []
@@ -71,11 +71,11 @@ def trace_owners(output: Tensor, sources: list[tuple[Tensor, int]], samples: int
             tangents.append((probe.movedim(axis, -1) * by_row).movedim(-1, axis))
         return widened(gradients(pulled, [cotangent], tangents)[0].reshape(len(output), -1))
 
-    plain = push(torch.ones(samples))
+    plain = push(torch.ones(samples, device="cpu"))
     owner = torch.zeros(len(output), dtype=torch.long, device=output.device)
     is_clear = True
     for bit in range((samples - 1).bit_length()):
-        signed = push(1 - 2 * (torch.arange(samples) >> bit & 1))
+        signed = push(1 - 2 * (torch.arange(samples, device="cpu") >> bit & 1))
         kept, flipped = (signed == plain).all(1), (signed == -plain).all(1)
         is_clear &= bool((kept | flipped).all())
         owner += (flipped & ~kept).long() << bit

@@ -100,7 +100,7 @@ class HVPOperator(Operator):
     @in_full_float32
     def apply(self, vec: Tensor) -> Tensor:
         """The product with a (P,) vector: in float32, or in float64 for such a model."""
-        vector = torch.as_tensor(vec).detach().to(self.device, self.dtype).flatten()
+        vector = torch.as_tensor(vec, dtype=self.dtype, device=self.device).detach().flatten()
         self._products += 1
         if getattr(self.prepare_grad, "__func__", None) is not HVPOperator.prepare_grad:
             return self._by_own_gradient(vector)

@@ -42,7 +42,9 @@ class Search:
             device=like.device,
         )
         self.tol, self.momentum = max(tol, 100 * torch.finfo(like.dtype).eps), momentum
-        self.start = None if start is None else torch.as_tensor(start).to(like).flatten()
+        self.start = start
+        if start is not None:
+            self.start = torch.as_tensor(start, dtype=like.dtype, device=like.device).flatten()
         # Lanczos needs one fixed matrix. Power iteration copes with a new batch for each product.
         probe = noise_like(like, torch.Generator().manual_seed(0))
         self.is_fixed = agree(self.matrix @ probe, self.matrix @ probe, 1e-3)

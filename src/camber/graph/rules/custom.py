@@ -11,6 +11,7 @@ from camber.graph.forms import Explicit, Form
 from camber.graph.place import Place
 from camber.graph.rules.base import RULES, Grouping, Use
 from camber.objective.nodes import Node, is_custom, kind
+from camber.objective.precision import uniform
 
 RowGradients = Callable[[Any, Tensor], Tensor]
 
@@ -35,7 +36,7 @@ class CustomUse(Use):
 
     def _compare(self, rows: Tensor, cotangent: Tensor) -> None:
         """With random weights on the rows, so that each must be right and not just their sum."""
-        weights = torch.rand(len(rows), generator=torch.Generator().manual_seed(0)).to(rows)
+        weights = uniform((len(rows),), rows, torch.Generator().manual_seed(0))
         weighted = (cotangent.movedim(0, -1) * weights).movedim(-1, 0).to(cotangent)
         results = self.node.apply(weighted) if is_custom(self.node) else self.node(weighted)
         given = [g for g in (results if isinstance(results, tuple) else [results]) if g is not None]

@@ -170,7 +170,8 @@ class BlockLoss(BatchLoss):
         for _ in range(count):
             sums: dict[int, Tensor] = {}
             for scale, vectors in self.factors():
-                flips = torch.randint(2, scale.shape, generator=generator).to(scale) * 2 - 1
+                bits = torch.randint(2, scale.shape, generator=generator, device="cpu")
+                flips = (2 * bits - 1).to(scale)
                 for sign, root in signed_roots(scale / count):
                     sums[sign] = sums.get(sign, 0) + (root * flips)[..., None] * vectors
             yield from ((sign, self.as_output(column)) for sign, column in sums.items())

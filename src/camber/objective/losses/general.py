@@ -14,7 +14,7 @@ from camber.objective import batches
 from camber.objective.custom_functions import check_custom_functions
 from camber.objective.losses.base import BlockLoss, folded_owner
 from camber.objective.nodes import depends_on, gradients, walk
-from camber.objective.precision import agree, noise_like, rounding, widened
+from camber.objective.precision import agree, noise_like, rounding, uniform, widened
 
 Evaluate = Callable[[Any, Any], tuple[Tensor, float | None]]
 """(output, target) -> the loss, and what a known mean inside it divides by."""
@@ -138,10 +138,10 @@ class GeneralLoss(BlockLoss):
             return None
         generator, before = torch.Generator().manual_seed(0), self.gradient()
         rows = self.leaf.detach().unflatten(0, (self.samples, -1))
-        share = torch.rand(self.samples, generator=generator).to(rows)
+        share = uniform((self.samples,), rows, generator)
         # Mixtures of outputs stay in the loss's domain (probabilities, variances).
         mixed = torch.lerp(rows.roll(1, 0), rows.mean(0), share.view(-1, *[1] * (rows.ndim - 1)))
-        odd = torch.randperm(self.samples, generator=generator) % 2 == 1
+        odd = torch.randperm(self.samples, generator=generator, device="cpu") % 2 == 1
         for moved in (odd, ~odd):
             mask = self.spread(moved)
             leaf = torch.where(mask, mixed.flatten(0, 1), self.leaf.detach()).requires_grad_()
@@ -159,7 +159,7 @@ class GeneralLoss(BlockLoss):
         product = self.hessian_times(probe)
         for axis in () if self.coupling else range(self.leaf.ndim):
             sizes = [1 if i == axis > 0 else size for i, size in enumerate(self.leaf.shape)]
-            scales = (1 + torch.rand(sizes, generator=generator)).to(probe)
+            scales = 1 + uniform(sizes, probe, generator)
             if agree(product * scales, self.hessian_times(probe * scales), rounding(probe.dtype)):
                 return axis
         return None

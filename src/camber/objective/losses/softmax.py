@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from camber.objective.losses.base import Column, KnownLoss, signed_roots
 from camber.objective.losses.links import log_probabilities
-from camber.objective.precision import widened
+from camber.objective.precision import uniform, widened
 
 
 class _Gradient(torch.autograd.Function):
@@ -153,7 +153,7 @@ class CrossEntropy(KnownLoss):
         p = self.probabilities
         cumulative = p.cumsum(-1).contiguous()
         for _ in range(count):
-            level = torch.rand((*p.shape[:2], 1), generator=generator).to(p) * cumulative[..., -1:]
+            level = uniform((*p.shape[:2], 1), p, generator) * cumulative[..., -1:]
             labels = torch.searchsorted(cumulative, level, right=True).clamp_(max=self.rank())
             for sign, root in signed_roots(self.scale / count):
                 yield sign, self.as_output(self._balanced(root[..., None] * p, labels))
