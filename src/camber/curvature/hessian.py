@@ -32,7 +32,7 @@ class Hessian(CurvatureOperator):
                 parts = graph.derivative(vector, wanted)
                 for run, part in zip(self.row_layout.slices.values(), parts, strict=True):
                     if part is not None:
-                        row[run] += part.flatten()
+                        row[run] += part.flatten().to(row.device)
 
 
 def _prepare(sweep: Sweep, piece: Piece) -> Product:

@@ -45,7 +45,7 @@ class RunningSum:
         for target, tensor in zip(self._views[index], tensors, strict=True):
             if tensor is not None:
                 targets.append(target)
-                terms.append(tensor)
+                terms.append(tensor.to(target.device))
             elif not started:
                 target.zero_()
         if terms:

@@ -43,8 +43,7 @@ class _Grouping:
     def __call__(self, tensor: Tensor, axes: int = 1) -> Tensor:
         tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
         tensor = tensor.detach() if tensor.requires_grad else tensor
-        if tensor.dtype != self.like.dtype and tensor.is_floating_point():
-            tensor = tensor.to(self.like.dtype)
+        tensor = tensor.to(self.like if tensor.is_floating_point() else self.like.device)
         if self.ownership is not None:
             return self.ownership.group(tensor, axes)
         rows = tensor.reshape(-1, *tensor.shape[axes:])
@@ -168,10 +167,10 @@ class Reader:
 def _pull_through(step: Through, shared: SampleGradient, samples: slice) -> Tensor:
     """Runs the one node backward for each sample."""
     cotangents = shared.explicit(samples)
-    dtype = step.node._input_metadata[0].dtype
+    expected = step.node._input_metadata[0]
 
     def backward(cotangent: Tensor) -> Tensor:
-        results = step.node(cotangent.to(dtype))
+        results = step.node(cotangent.to(expected.device, expected.dtype))
         result = results[step.position] if isinstance(results, tuple) else results
         return (result.to_dense() if result.is_sparse else result).sum_to_size(step.place.size)
 
@@ -181,4 +180,4 @@ def _pull_through(step: Through, shared: SampleGradient, samples: slice) -> Tens
             pulled = torch.vmap(backward)(cotangents)
         except RuntimeError:  # it cannot be batched; a true failure recurs in the loop
             pulled = torch.stack([backward(cotangent) for cotangent in cotangents])
-    return pulled.to(cotangents.dtype, memory_format=torch.contiguous_format, copy=True)
+    return pulled.to(cotangents, memory_format=torch.contiguous_format, copy=True)

@@ -24,6 +24,8 @@ from camber.objective.losses.general import GeneralLoss
 from camber.objective.losses.links import last_nodes
 from camber.objective.losses.softmax import NegativeLogLikelihood
 from camber.objective.nodes import Node, kind
+from camber.objective.objective import Objective
+from camber.objective.parameters import require_one_device
 from camber.objective.sweep import Sweep
 
 _LINKS: dict[type, str] = {NegativeLogLikelihood: "LogSoftmax", BinaryCrossEntropy: "Sigmoid"}
@@ -44,6 +46,10 @@ class ChainSweep(Sweep):
     """
 
     tracks_input = False
+
+    def __init__(self, objective: Objective, label: str, *, twice: bool, whole: bool) -> None:
+        super().__init__(objective, label, twice=twice, whole=whole)
+        require_one_device(self.all_parameters.values(), label)
 
     def piece(self, batch: Batch, seed: int, *, channels_last: bool = False) -> Piece:
         model = self.objective.model

@@ -59,6 +59,15 @@ def look_up(named: Mapping[str, Tensor], layout: Layout) -> dict[str, Tensor]:
     return {name: named[name] for name in layout.shapes}
 
 
+def require_one_device(everything: Iterable[Tensor], what: str) -> None:
+    devices = {parameter.device for parameter in everything}
+    if len(devices) > 1:
+        raise CamberError(
+            f"{what} needs the model on one device, and it is on {sorted(map(str, devices))}. Move "
+            "it. The curvature operators and `collect`, but for KFRA, take it as it is."
+        )
+
+
 @contextmanager
 def exposed(everything: Iterable[Tensor], chosen: dict[str, Tensor]) -> Iterator[None]:
     """Only the chosen parameters require grad, with `.grad` and gradient hooks put aside."""

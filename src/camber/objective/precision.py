@@ -1,5 +1,6 @@
-"""Floating-point types: what sums are taken in, and what counts as equal."""
+"""Floating-point types: what sums are taken in, what counts as equal, and test values."""
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
@@ -30,6 +31,16 @@ def agree(first: Tensor, second: Tensor, tolerance: float) -> bool:
     first, second = first.detach(), second.detach()
     scale = float(first.nan_to_num(0, 0, 0).abs().max())
     return torch.allclose(first, second.to(first), 0, tolerance * scale, equal_nan=True)
+
+
+def first_not_finite(named: Sequence[tuple[str, Tensor]]) -> str | None:
+    """The name of the first tensor that holds NaN or infinity. All are on one device."""
+    tensors = [tensor for _, tensor in named]
+    sizes = [x.sum() for x in tensors] if tensors[0].is_cpu else torch._foreach_norm(tensors, 1)
+    for (name, tensor), size in zip(named, torch.stack(sizes).tolist(), strict=True):
+        if not math.isfinite(size) and not bool(tensor.isfinite().all()):  # a sum may overflow
+            return name
+    return None
 
 
 def noise_like(tensor: Tensor, generator: torch.Generator) -> Tensor:

@@ -18,6 +18,7 @@ class GradientGraph:
 
     def __init__(self, root: Tensor, cotangent: Tensor, parameters: Tensors) -> None:
         found = pull_back([root], list(parameters.values()), [cotangent], create_graph=True)
+        self._devices = {name: parameter.device for name, parameter in parameters.items()}
         self.edges = {  # edges, so that the gradient's values are not held
             name: get_gradient_edge(gradient)
             for name, gradient in zip(parameters, found, strict=True)
@@ -25,7 +26,8 @@ class GradientGraph:
         }
 
     def derivative(self, vector: Tensors, inputs: Sequence[Tensor]) -> list[Tensor | None]:
-        return pull_back([self.edges.get(name) for name in vector], inputs, list(vector.values()))
+        parts = [part.to(self._devices[name]) for name, part in vector.items()]
+        return pull_back([self.edges.get(name) for name in vector], inputs, parts)
 
 
 def check_symmetry(

@@ -142,8 +142,7 @@ def _gradient_and_divisors(step: Step) -> tuple[Tensors, Tensors]:
 
 
 def _step_size(step: Step, gradient: Tensors, direction: Tensors) -> float | None:
-    for name, tensor in direction.items():
-        require_finite(name, [tensor])
+    require_finite(direction.items())
     rule = step.options["rule"]
     ray = gradient if rule.get("norm") == "lipschitz" else direction
 

@@ -12,6 +12,8 @@ from camber.base.errors import CamberError, InvalidArgument
 from camber.base.quantities import Gradient, Loss, Quantity
 from camber.objective.isolation import replaced_values
 from camber.objective.objective import Objective, commit_buffers, for_step
+from camber.objective.parameters import require_one_device
+from camber.objective.precision import first_not_finite
 from camber.quantities.collection import collect
 
 Tensors = dict[str, Tensor]
@@ -52,6 +54,7 @@ class Step:
                 f"step takes a camber.Objective(model, loss, batch), not a "
                 f"{type(objective).__name__}. It needs no closure and no backward()."
             )
+        require_one_device(objective.model.parameters(), type(optimizer).__name__)
         self._states = cast("dict[Tensor | str, State]", optimizer.state)
         self.options = optimizer.param_groups[0]
         self.shared = dict(self._states.get(SHARED, {}))
@@ -89,8 +92,11 @@ class Step:
     def commit(self, update: Tensors) -> None:
         """Subtracts the update, and makes the drafts and the running statistics final."""
         moved = self._moved(update, 1.0)
-        for (name, slot), (_, value) in zip(self.slots.items(), moved, strict=True):
-            require_finite(name, [value, *slot.state.values()])
+        require_finite(
+            (name, value)
+            for (name, slot), (_, new) in zip(self.slots.items(), moved, strict=True)
+            for value in (new, *slot.state.values())
+        )
         for slot, (parameter, value) in zip(self.slots.values(), moved, strict=True):
             parameter.copy_(value)
             self._states[parameter] = slot.state
@@ -106,16 +112,16 @@ class Step:
 
 def inner(first: Tensors, second: Tensors) -> float:
     """The inner product over all parameters."""
-    return sum(float((tensor * second[name]).sum()) for name, tensor in first.items())
+    return sum(torch.stack([(x * second[name]).sum() for name, x in first.items()]).tolist())
 
 
-def require_finite(name: str, values: Iterable[Any]) -> None:
-    for value in values:
-        if isinstance(value, Tensor) and not (value.sum().isfinite() or value.isfinite().all()):
-            raise CamberError(
-                f"The step for {name} is not finite, so it was not taken. Raise `damping`, or "
-                "lower `lr`."
-            )
+def require_finite(named: Iterable[tuple[str, Any]]) -> None:
+    name = first_not_finite([pair for pair in named if isinstance(pair[1], Tensor)])
+    if name is not None:
+        raise CamberError(
+            f"The step for {name} is not finite, so it was not taken. Raise `damping`, or "
+            "lower `lr`."
+        )
 
 
 def _trained(

@@ -1,9 +1,7 @@
 """`collect`: the loop of the engine over an objective's data."""
 
-import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from camber.base.errors import CamberError, InvalidArgument
@@ -13,6 +11,7 @@ from camber.hbp.kfra import kfra
 from camber.objective.isolation import recording_gradients, without_autocast
 from camber.objective.losses.given import refuse_curvature
 from camber.objective.objective import Objective
+from camber.objective.precision import first_not_finite
 from camber.objective.ranks import Sums
 from camber.objective.sweep import Sweep
 from camber.quantities import gram, hessian_diagonal, statistics  # noqa: F401 (they register)
@@ -106,14 +105,9 @@ def _telling_entries(result: Any) -> list[tuple[str, Tensor]]:
 
 
 def _finite(result: Any, quantity: Quantity) -> Any:
-    named = _telling_entries(result)
-    tensors = [tensor for _, tensor in named]
-    sizes = [x.sum() for x in tensors] if tensors[0].is_cpu else torch._foreach_norm(tensors, 1)
-    sums = torch.stack(sizes).tolist()
-    for (name, tensor), total in zip(named, sums, strict=True):
-        if not math.isfinite(total) and not bool(tensor.isfinite().all()):
-            raise CamberError(
-                f"{type(quantity).__name__} is not finite for {name}, although the loss is. Some "
-                "operation has no finite derivative here (a root or a norm at zero), or overflows."
-            )
+    if (name := first_not_finite(_telling_entries(result))) is not None:
+        raise CamberError(
+            f"{type(quantity).__name__} is not finite for {name}, although the loss is. Some "
+            "operation has no finite derivative here (a root or a norm at zero), or overflows."
+        )
     return result

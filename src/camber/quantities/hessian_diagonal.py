@@ -82,7 +82,7 @@ class HessianDiagonalReducer(DiagonalReducer):
     def record(self, name: str, diagonal: Tensor) -> None:
         """Adds a diagonal, with a leading axis of samples if it is per sample."""
         if self.per_sample:
-            self.rows[name] += diagonal
+            self.rows[name] += diagonal.to(self.job.like)
         else:
             self.accumulate(name, diagonal)
 
@@ -94,16 +94,16 @@ class HessianDiagonalReducer(DiagonalReducer):
             slopes = pull_back([sweep.checked_penalty()], sweep.leaves, create_graph=True)
             for (name, leaf), slope in zip(sweep.parameters.items(), slopes, strict=True):
                 if slope is not None:
-                    result[name] += penalty_diagonal(slope, leaf)
+                    result[name] += penalty_diagonal(slope, leaf).to(sweep.like)
         return result
 
 
-def penalty_diagonal(slope: Tensor, leaf: Tensor) -> Tensor | float:
+def penalty_diagonal(slope: Tensor, leaf: Tensor) -> Tensor:
     """Two products suffice for a penalty that acts entry by entry, as weight decay does."""
     probe = noise_like(leaf, torch.Generator().manual_seed(0))
     sums, probed = (pull_back([slope], [leaf], [v])[0] for v in (torch.ones_like(leaf), probe))
     if sums is None or probed is None:
-        return 0.0
+        return torch.zeros_like(leaf)
     if agree(sums * probe, probed, rounding(leaf.dtype) / 16):
         return sums
     return _diagonal(slope, leaf, 256, lambda count: None)
@@ -170,7 +170,8 @@ class _Products:
             return
         form = self._form(step, slope.detach())
         samples, positions, groups, outputs = form.left.shape
-        numbers = torch.arange(slope.numel(), device=slope.device).view(slope.shape)
+        device = self.job.like.device
+        numbers = torch.arange(slope.numel(), device=device).view(slope.shape)
         grouped = step.ownership.group(rows_first(numbers, axes), len(axes))
         if step.use.label == "convolution":
             grouped = grouped.movedim(2, -1)
@@ -179,11 +180,11 @@ class _Products:
         diagonal = inputs.new_zeros(
             groups * outputs, samples if self.reducer.per_sample else 1, inputs.shape[3]
         )
-        every = torch.arange(groups * outputs * positions, device=slope.device)
+        every = torch.arange(groups * outputs * positions, device=device)
         for columns in every.split(self.step):
             channel, position = columns // positions, columns % positions
             units = slope.new_zeros(len(columns), slope.numel())
-            units.scatter_(1, numbers[channel, position], 1)
+            units.scatter_(1, numbers[channel, position].to(slope.device), 1)
             products = pull_back_many([slope], [edge], [units.view(-1, *slope.shape)])[0]
             if products is None:
                 return
@@ -203,6 +204,10 @@ class _Products:
 
     def _by_entries(self, name: str, step: Direct | None) -> None:
         leaf, loss = self.job.parameters[name], self.piece.loss
+
+        def tick(count: int) -> None:
+            self._tick(count // loss.samples + 1)
+
         if not self.reducer.per_sample:
             slope = self._slope(leaf, self.cotangent)
             if slope is not None:
@@ -215,9 +220,7 @@ class _Products:
                 mask = loss.spread(torch.arange(loss.samples, device=loss.output.device) == sample)
                 own = pull_back([loss.output], [leaf], [slope * mask], create_graph=True)[0]  # type: ignore[operator]
                 if own is not None:
-                    row += _diagonal(
-                        own, leaf, self.step, lambda k: self._tick(k // loss.samples + 1)
-                    )
+                    row += _diagonal(own, leaf, self.step, tick).to(row)
 
     def _by_entries_and_rows(self, name: str, step: Direct) -> None:
         """A product reaches the parameter through its one use, whose rule splits it by sample."""

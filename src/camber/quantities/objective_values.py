@@ -72,5 +72,5 @@ class GradientReducer(Reducer):
             with sweep.session():
                 slopes = gradients_of([sweep.penalty()], sweep.leaves)
             for total, slope in zip(result.values(), slopes, strict=True):
-                total += slope
+                total += slope.to(total.device)
         return result

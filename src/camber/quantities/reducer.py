@@ -112,10 +112,11 @@ class Reducer:
 
     def accumulate(self, key: Any, value: Tensor, factor: float = 1) -> None:
         """Adds to `sums[key]`. It takes `value` over, as fresh memory is slow to get."""
+        value = value.to(self.job.like)
         if key in self.sums:
             self.sums[key].add_(value, alpha=factor)
         else:
-            value = value.to(self.job.like).contiguous()
+            value = value.contiguous()
             self.sums[key] = value if factor == 1 else value * factor
 
     def accumulate_moment(

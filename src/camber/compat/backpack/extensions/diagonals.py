@@ -80,5 +80,5 @@ def _with_penalty(diagonal: dict[str, Tensor], found: BackwardPass) -> dict[str,
     slopes = pull_back(edges, list(found.parameters.values()), factors, create_graph=True)
     for (name, leaf), slope in zip(found.parameters.items(), slopes, strict=True):
         if slope is not None:
-            diagonal[name] += penalty_diagonal(slope, leaf)
+            diagonal[name] += penalty_diagonal(slope, leaf).to(diagonal[name])
     return diagonal
