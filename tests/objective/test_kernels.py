@@ -164,6 +164,37 @@ def test_sound_functions_pass(dtype):
     assert_near(camber.Hessian(smooth.objective()).to_dense(), expected, 1e-5)
 
 
+class MaskedRectifier(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward((x > 0).to(x))
+        return x.relu()
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return cotangent * ctx.saved_tensors[0]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_functions_are_judged_alike_in_half_precision(autocast, dtype, seed, device):
+    def product(function):
+        torch.manual_seed(seed)
+        model = Net(lambda s, x: s.body[2](function(s, s.body[0](x))), body=mlp(), s=torch.ones(5))
+        problem = Problem(model.double(), nn.CrossEntropyLoss(), classification(50))
+        vector, (x, y) = torch.randn(48), problem.batch
+        expected, stored = problem.hessian_times(vector), torch.float32 if autocast else dtype
+        objective = camber.Objective(model.to(stored), problem.loss, (x.to(stored), y))
+        with torch.autocast(device.type, dtype, enabled=autocast):
+            return camber.Hessian(objective) @ vector, expected
+
+    assert_near(*product(lambda model, x: zoo.ScaledSine.apply(x, model.s)), 0.05)
+    assert_near(*product(lambda model, x: MaskedRectifier.apply(x)), 0.05)
+    with pytest.raises(camber.CamberError, match="SavesAnIntermediate"):
+        product(lambda model, x: SavesAnIntermediate.apply(x))
+
+
 def test_layer_norm_under_a_derivative_in_the_forward_pass():
     def run(self, x):
         x = x.clone().requires_grad_()

@@ -6,6 +6,8 @@ on its own, so that kinks elsewhere in the model do not matter and the culprit h
 """
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +18,9 @@ from camber.objective.nodes import Graph, Node, gradients, is_custom, kind, walk
 from camber.objective.precision import noise_like, widened
 
 _PASS_THROUGH = "BackwardHookFunction"
+_CHANGING = "it cannot be checked, as the graph changes with the parameters"
+_INTERMEDIATE = "it saves an intermediate result, which autograd cannot follow"
+_LARGEST_UNSEEN = 0.05  # of a second derivative
 
 
 def _custom_nodes(graph: Graph) -> list[Node]:
@@ -68,7 +73,8 @@ def check_custom_functions(
     generator = torch.Generator().manual_seed(0)
     cotangents = [_cotangents(node, leaves[0], generator) for node in nodes]
     results = [_backward(node, given) for node, given in zip(nodes, cotangents, strict=True)]
-    eps = max(torch.finfo(c.dtype).eps for given in cotangents for c in given if c.requires_grad)
+    dtypes = {output.dtype for node in graph for output in node._input_metadata}
+    eps = max(torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)
     tolerance = min(10 * eps ** (1 / 3), 0.25)
     for node, given, result in zip(nodes, cotangents, results, strict=True):
         # A backward is linear in its cotangent, so its derivative along it is itself.
@@ -84,38 +90,79 @@ def check_custom_functions(
         return
 
     steps = [noise_like(x, generator) * _typical(x) * eps ** (1 / 3) / 4 for x in leaves]
-    sides = []
-    for sign in (1, -1):
-        with replaced_values(
-            (x, x.detach() + sign * d) for x, d in zip(leaves, steps, strict=True)
-        ):
-            root = rerun()
-            moved = zip(_custom_nodes(walk(root)), cotangents, strict=False)
-            sides.append([_backward(node, given).detach() for node, given in moved])
-    for index, (node, result) in enumerate(zip(nodes, results, strict=True)):
-        if any(len(side) != len(nodes) or side[index].shape != result.shape for side in sides):
-            raise _refusal(node, "it cannot be checked, as the graph changes with the parameters")
-        up, down = sides[0][index] - result.detach(), result.detach() - sides[1][index]
-        smooth = (up - down).abs() < 0.5 * (up + down).abs()  # not at a kink of the function
-        change = torch.where(smooth, (up + down) / 2, 0)
+    ups, downs = (_moved(rerun, leaves, steps, sign, nodes, cotangents) for sign in (1, -1))
+    for node, result, up, down in zip(nodes, results, ups, downs, strict=True):
+        value = result.detach()
+        change = _smooth_change(up.whole, value, down.whole)
         slopes = gradients([result], leaves, [change])
         predicted = sum(float((widened(s) * d).sum()) for s, d in zip(slopes, steps, strict=True))
         size = float(change.square().sum())
-        floor = float((4 * eps * result.detach() * change).abs().sum())
+        floor = float((4 * eps * value * change).abs().sum())
         if abs(predicted - size) > tolerance * size + floor:
             raise _refusal(
                 node, "autograd's derivative of its backward differs from finite differences"
             )
+        # In half precision the differences are too coarse to show this, the commonest fault.
+        unseen = _smooth_change(up.by_constants, value, down.by_constants)
+        if float(unseen.square().sum()) > _LARGEST_UNSEEN**2 * size > 0:
+            raise _refusal(node, _INTERMEDIATE)
+
+
+class _Moved(NamedTuple):
+    """A node's backward at other parameters, and with only its saved constants taken from there."""
+
+    whole: Tensor
+    by_constants: Tensor
+
+
+def _moved(
+    rerun: Callable[[], Tensor],
+    leaves: Sequence[Tensor],
+    steps: list[Tensor],
+    sign: int,
+    nodes: list[Node],
+    cotangents: list[list[Tensor]],
+) -> list[_Moved]:
+    def form(node: Node) -> list[Any]:
+        return [type(node), *(output.shape for output in node._input_metadata)]
+
+    with replaced_values((x, x.detach() + sign * d) for x, d in zip(leaves, steps, strict=True)):
+        root = rerun()
+        others = _custom_nodes(walk(root))
+        for node, other in zip_longest(nodes, others):
+            if node is None or other is None or form(node) != form(other):
+                raise _refusal(node or other, _CHANGING)
+        wholes = [_backward(*pair).detach() for pair in zip(others, cotangents, strict=True)]
+    found = []
+    for node, other, given, whole in zip(nodes, others, cotangents, wholes, strict=True):
+        pairs = zip(_constants(node), _constants(other), strict=False)
+        with replaced_values((old, new) for old, new in pairs if old.shape == new.shape):
+            by_constants = _backward(node, given).detach()
+        if whole.shape != by_constants.shape:
+            raise _refusal(node, _CHANGING)
+        found.append(_Moved(whole, by_constants))
+    return found
+
+
+def _smooth_change(above: Tensor, value: Tensor, below: Tensor) -> Tensor:
+    """The central difference, or zero at a kink of the function."""
+    up, down = above - value, value - below
+    return torch.where((up - down).abs() < 0.5 * (up + down).abs(), (up + down) / 2, 0)
+
+
+def _constants(node: Node) -> list[Tensor]:
+    """What the node has saved, and autograd does not follow."""
+    held = [*node.saved_tensors, *vars(node).values()]
+    tensors = (x for x in held if isinstance(x, Tensor))
+    return [x for x in tensors if x.is_floating_point() and not x.requires_grad]
 
 
 def check_existing_functions(graph: Graph, like: Tensor) -> None:
     """What can be checked when the graph cannot be built again."""
     check_custom_functions(graph, None, [like])
     for node in _custom_nodes(graph):
-        held = [*node.saved_tensors, *(x for x in vars(node).values() if isinstance(x, Tensor))]
-        constants = sum(x.is_floating_point() and not x.requires_grad for x in held)
-        if constants > sum(source is None for source, _ in node.next_functions):
-            raise _refusal(node, "it saves an intermediate result, which autograd cannot follow")
+        if len(_constants(node)) > sum(source is None for source, _ in node.next_functions):
+            raise _refusal(node, _INTERMEDIATE)
 
 
 def _typical(tensor: Tensor) -> float:
