@@ -4,6 +4,8 @@ import argparse
 import importlib
 import warnings
 
+import torch
+
 from benchmarks.workloads import BUILDERS
 
 PARTS = ("peers", "scaling", "spectra", "ranks", "jax_peers")
@@ -14,9 +16,11 @@ def main():
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--workloads", nargs="+", choices=list(BUILDERS), default=list(BUILDERS))
     parser.add_argument("--device", default="cpu", help="for the parts peers and scaling")
+    parser.add_argument("--scale", type=int, default=1, help="times the batch, for the part peers")
     parser.add_argument("--chart", help="a file to draw the comparison with the peers in")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", module="backpack|opacus|torch|curvlinops|benchmarks")
+    torch.backends.cudnn.allow_tf32 = False  # camber never uses it, so nobody does
     for part in options.parts:
         module = importlib.import_module(f"benchmarks.{part}")
         print(f"## {module.__doc__.splitlines()[0]}\n", flush=True)

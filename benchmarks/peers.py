@@ -70,7 +70,7 @@ def draw(rows, path):
 def main(options):
     rows = []
     for name in options.workloads:
-        work = workloads.load(name, options.device)
+        work = workloads.load(name, options.device, options.scale)
         rows += [measure(work, row, options.device) for row in ROWS[name]]
     print_table(
         [

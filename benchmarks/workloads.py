@@ -114,9 +114,10 @@ def gpt():
 BUILDERS = {build.__name__: build for build in (mlp, cnn, resnet, gpt)}
 
 
-def load(name, device="cpu"):
+def load(name, device="cpu", scale=1):
     torch.manual_seed(0)
-    model, shape = BUILDERS[name]()
+    model, (samples, *rest) = BUILDERS[name]()
+    shape = (scale * samples, *rest)
     if name == "gpt":
         x, y = torch.randint(4096, (2, *shape)).unbind()
     else:
