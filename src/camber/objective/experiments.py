@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from camber.base.errors import CamberError
 from camber.objective import batches
 from camber.objective.batches import Batch
+from camber.objective.bounds import recoverable
 from camber.objective.channels_last import with_channels_last
 from camber.objective.evaluation import Evaluator, Piece
 from camber.objective.isolation import replaced_values
@@ -146,14 +147,14 @@ class Experiments:
 
     def _survey(self, count: int) -> Survey:
         try:
-            size, piece = self._graph_bytes(count)
+            with recoverable(self.evaluator.devices):
+                size, piece = self._graph_bytes(count)
+                smaller = self._graph_bytes(count - 1)[0] if count > 2 else size
         except CamberError:
             raise
         except Exception as error:  # it needs its whole batch, which will show any true fault
             return Survey(failure=_raises(error))
-        per_sample = size // count
-        if count > 2:  # the slope leaves out what all samples share
-            per_sample = max(size - self._graph_bytes(count - 1)[0], 0) or per_sample
+        per_sample = max(size - smaller, 0) or size // count  # the slope leaves out what is shared
         return Survey(
             per_sample + piece.loss.output.nbytes // count,
             piece.weighed,
@@ -189,7 +190,8 @@ class Experiments:
 
     def _run(self, batch: Batch, *, channels_last: bool = False) -> list[Tensor]:
         extra = with_channels_last({}) if channels_last else None
-        return batches.tensors(batches.detached(self.evaluator.forward(batch, 0, extra).pair))
+        with recoverable(() if batch is self.batch else self.evaluator.devices):
+            return batches.tensors(batches.detached(self.evaluator.forward(batch, 0, extra).pair))
 
     def _matches(self, whole: list[Tensor], part: list[Tensor], slack: float = 1) -> bool:
         dtypes = [self.evaluator.autocast, *(leaf.dtype for leaf in self.evaluator.leaves)]
@@ -267,7 +269,8 @@ class Experiments:
 
         for middle in {1, window // 2}:
             try:
-                whole, *parts = map(total, (slice(None), slice(middle), slice(middle, None)))
+                with recoverable(self.evaluator.devices):
+                    whole, *parts = map(total, (slice(None), slice(middle), slice(middle, None)))
             except Exception as error:
                 return _raises(error)
             if not totals_agree(whole, parts, self.evaluator.leaves):

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from camber.base.errors import CamberError
 from camber.objective import batches, ranks
 from camber.objective.batches import Batch
+from camber.objective.bounds import recoverable
 from camber.objective.evaluation import Evaluator, Piece
 from camber.objective.losses.general import GeneralLoss
 from camber.objective.losses.given import GivenLoss
@@ -234,12 +235,12 @@ class Weighting:
         self, function: _Function, parts: list[_Part], joined: Any, scheme: _Scheme
     ) -> bool:
         try:
-            totals, weights = zip(
-                *(self._total(function, part, scheme) for part in parts), strict=True
-            )
-            value = function.evaluate(joined)[0]
+            with recoverable(self.evaluator.devices):
+                found = [self._total(function, part, scheme) for part in parts]
+                value = function.evaluate(joined)[0]
         except (RuntimeError, ValueError, IndexError, AssertionError):
             return False  # it does not run on other samples; the caller refuses or leaves it whole
+        totals, weights = zip(*found, strict=True)
         if not sum(weights):
             return True
         whole = widened(value) * (sum(weights) if scheme.reduction == "mean" else 1)
