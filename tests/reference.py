@@ -70,9 +70,10 @@ class Problem:
         return [p for p in self.model.parameters() if p.requires_grad]
 
     def run(self):
-        if self.forward:
-            return self.forward(self.model, self.batch)
-        return self.model(self.batch[0]), self.batch[1]
+        with torch.backends.cudnn.flags(enabled=False):  # its RNNs have no backward in eval()
+            if self.forward:
+                return self.forward(self.model, self.batch)
+            return self.model(self.batch[0]), self.batch[1]
 
     def value(self, output, target):
         return self.loss(output if self.link is None else self.link(output), target)
