@@ -2,7 +2,7 @@
 
 import os
 import time
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import torch
 
@@ -40,6 +40,6 @@ def peak_bytes(call, device):
 
 
 def print_table(header, rows):
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, row)) + " |")
+    for row in chain([header, ["---"] * len(header)], rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
     print(flush=True)

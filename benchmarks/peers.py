@@ -68,32 +68,18 @@ def draw(rows, path):
 
 
 def main(options):
+    def cells():
+        for name in options.workloads:
+            work = workloads.load(name, options.device, options.scale)
+            for label in ROWS[name]:
+                rows.append(row := measure(work, label, options.device))
+                ours, theirs = row.time
+                times = f"{ours:.2f}", f"{theirs:.2f} {row.peer}", f"{theirs / ours:.2f}"
+                yield [*row.label, *times, *(f"{m:.1f}" for m in row.memory)]
+
     rows = []
-    for name in options.workloads:
-        work = workloads.load(name, options.device, options.scale)
-        rows += [measure(work, row, options.device) for row in ROWS[name]]
-    print_table(
-        [
-            "Model",
-            "Result",
-            "Time",
-            "Fastest peer",
-            "Speed-up",
-            "Peak memory",
-            "Of which results",
-            "Peer's peak",
-        ],
-        [
-            [
-                *row.label,
-                f"{row.time[0]:.2f}",
-                f"{row.time[1]:.2f} {row.peer}",
-                f"{row.time[1] / row.time[0]:.2f}",
-                *(f"{m:.1f}" for m in row.memory),
-            ]
-            for row in rows
-        ],
-    )
+    header = ["Model", "Result", "Time", "Fastest peer", "Speed-up", "Peak memory"]
+    print_table([*header, "Of which results", "Peer's peak"], cells())
     mean = statistics.geometric_mean(row.time[1] / row.time[0] for row in rows)
     print(f"Geometric mean of the speed-ups: {mean:.2f}\n")
     if options.chart:

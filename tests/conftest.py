@@ -43,6 +43,13 @@ def _seed():
 
 
 @pytest.fixture
+def _without_cudnn():
+    """For a test that builds its own graph: cuDNN's RNNs use TF32 and have no second derivative."""
+    with torch.backends.cudnn.flags(enabled=False):
+        yield
+
+
+@pytest.fixture
 def curvlinops():
     if not hasattr(torch.jit, "script"):
         pytest.skip("curvlinops does not import on a PyTorch without TorchScript")

@@ -9,6 +9,7 @@ from contextlib import nullcontext
 
 import torch
 from torch import nn
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 FACTORIES = {
@@ -21,6 +22,10 @@ _DRAWS = {
     torch.Tensor.uniform_, torch.rand_like, torch.randn_like,
 }  # fmt: skip
 _TO_NUMPY = {torch.Tensor.numpy, torch.Tensor.__array__}
+_PLAIN = {  # CUDA's float64 kernels for these are right to seven digits only
+    torch._weight_norm: lambda v, g, dim=0: g * v / torch.norm_except_dim(v, 2, dim),
+    F.hardsigmoid: lambda x, inplace=False: (x / 6 + 0.5).clamp(0, 1),
+}
 _PLACE_THEIR_OWN = ("camber", "importlib", "tests.cli", "torch.distributed", "torch.utils.data")
 
 
@@ -55,7 +60,7 @@ class _Placement(TorchFunctionMode):
             return (tensor.detach().copy_(drawn), tensor)[1] if in_place else drawn
         if func in _TO_NUMPY and _called_by_a_test():
             return func(args[0].cpu(), *args[1:], **kwargs)
-        return func(*args, **kwargs)
+        return _PLAIN.get(func, func)(*args, **kwargs)
 
 
 def tensors_on(device):

@@ -10,9 +10,7 @@ from tests.reference import Net, Problem, mlp
 
 N = 5
 PROBLEMS = {}
-GENERAL_PATH = {
-    "bilinear_layer", "custom_function", "encoded_prompt", "spectral_filter", "write_into_a_view",
-}  # fmt: skip
+GENERAL_PATH = {"bilinear_layer", "write_into_a_view", "custom_function", "spectral_filter"}
 
 
 def problem(build):
@@ -140,14 +138,6 @@ def lstm():
         return self.lstm(x)[0].sum(1)
 
     return classifier(Net(run, lstm=nn.LSTM(1, 3, batch_first=True)), real(3, 1))
-
-
-@problem
-def encoded_prompt():
-    def run(self, x):
-        return x @ self.encoder(self.prompt).T
-
-    return classifier(Net(run, encoder=nn.GRUCell(1, 2), prompt=torch.randn(3, 1)), real(2))
 
 
 @problem

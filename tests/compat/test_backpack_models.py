@@ -94,6 +94,7 @@ def assert_second_order(model, output, loss_of, value):
 @pytest.mark.parametrize(
     "build", [resnet, transformer, reused, normalised, checkpointed, sequence_first]
 )
+@pytest.mark.usefixtures("_without_cudnn")
 def test_any_model(build):
     model, x = build()
     model, y = extend(model.double(), use_converter=True), torch.randint(3, (N,))

@@ -139,6 +139,7 @@ def test_transposed_convolution():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.usefixtures("_without_cudnn")
 def test_custom_modules(dtype):
     torch.set_default_dtype(dtype)
 

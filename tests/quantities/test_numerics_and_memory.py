@@ -162,3 +162,34 @@ def test_large_images_run_in_tuned_pieces(flatten):
     )
     plain = camber.GGN(problem.objective(*[2] * 12)) @ vector  # too small to be tuned
     assert_near(camber.GGN(problem.objective()) @ vector, plain)
+
+
+@pytest.mark.parametrize("name", ["norm_layers", "lstm", "cross_attention_with_learned_queries"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_models_in_half_precision(name, dtype):
+    exact, problem = zoo.make(name), zoo.make(name)
+    problem.model.to(dtype)
+    problem.batch = problem.batch[0].to(dtype), problem.batch[1]
+    objective, vector = problem.objective(2, 3), torch.randn(len(exact.ggn)).double()
+    second = camber.collect(objective, camber.SecondMoment())
+    assert_near(flat(second), exact.sample_gradients.square().mean(0), 0.1)
+    assert_near(camber.GGN(objective) @ vector, exact.ggn @ vector, 0.1)
+    assert_near(camber.Hessian(objective) @ vector, exact.hessian_times(vector), 0.1)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_checks_allow_for_a_models_own_casts(seed, device):
+    def run(self, x):
+        with torch.autocast(device.type, torch.bfloat16):
+            return self.body(x).float()
+
+    def forward(model, batch):
+        return (model(batch[0]) - batch[0][:, :3]).square().sum()
+
+    torch.manual_seed(seed)
+    exact = Problem(mlp(), nn.MSELoss(reduction="sum"), None)
+    x = torch.randn(12, 4)
+    exact.batch = x.double(), x[:, :3].double()
+    model = Net(run, body=copy.deepcopy(exact.model).float())
+    objective = camber.Objective(model, None, cut((x,), 7, 5), forward=forward)
+    assert_near(camber.Hessian(objective) @ torch.ones(43), exact.hessian.sum(1), 0.05)

@@ -88,7 +88,10 @@ class Factor:
         size = xp.where(size > 0, size, xp.ones_like(size))
         unit = self.array / size
         try:
-            values, vectors = xp.linalg.eigh(unit)
+            # Up to this width PyTorch gives a GPU's float32 to Jacobi's method, which loses digits.
+            is_jacobi = getattr(device(unit), "type", None) == "cuda" and self.width <= 512
+            found = xp.linalg.eigh(xp.astype(unit, xp.float64) if is_jacobi else unit)
+            values, vectors = (xp.astype(part, unit.dtype, copy=False) for part in found)
             converged = bool(xp.all(xp.isfinite(values)) and xp.all(xp.isfinite(vectors)))
         except (RuntimeError, ValueError):  # the LinAlgError of PyTorch, and of NumPy
             converged = False

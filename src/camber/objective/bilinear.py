@@ -180,6 +180,7 @@ def _batch_norm(
     if (
         training
         or weight is None
+        or input.element_size() < 4  # devices differ in the types that its backward then takes
         or running_mean is None
         or running_var is None
         or not _is_plain(input, weight, bias, running_mean, running_var)

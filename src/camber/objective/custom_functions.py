@@ -15,7 +15,7 @@ from torch import Tensor
 from camber.base.errors import CamberError
 from camber.objective.isolation import replaced_values
 from camber.objective.nodes import Graph, Node, gradients, is_custom, kind, walk
-from camber.objective.precision import noise_like, widened
+from camber.objective.precision import coarsest, noise_like, widened
 
 _PASS_THROUGH = "BackwardHookFunction"
 _CHANGING = "it cannot be checked, as the graph changes with the parameters"
@@ -73,8 +73,7 @@ def check_custom_functions(
     generator = torch.Generator().manual_seed(0)
     cotangents = [_cotangents(node, leaves[0], generator) for node in nodes]
     results = [_backward(node, given) for node, given in zip(nodes, cotangents, strict=True)]
-    dtypes = {output.dtype for node in graph for output in node._input_metadata}
-    eps = max(torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)
+    eps = torch.finfo(coarsest(graph)).eps
     tolerance = min(10 * eps ** (1 / 3), 0.25)
     for node, given, result in zip(nodes, cotangents, results, strict=True):
         # A backward is linear in its cotangent, so its derivative along it is itself.

@@ -7,6 +7,8 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from camber.objective.nodes import Graph
+
 
 def summing_dtype(dtypes: Iterable[torch.dtype]) -> torch.dtype:
     """float32 at least: half precision loses a sum of a few hundred terms."""
@@ -15,6 +17,13 @@ def summing_dtype(dtypes: Iterable[torch.dtype]) -> torch.dtype:
 
 def widened(tensor: Tensor) -> Tensor:
     return tensor if tensor.element_size() >= 4 else tensor.float()
+
+
+def coarsest(graph: Graph) -> torch.dtype:
+    """The least precise type in a graph. A model may cast on its own, as with autocast."""
+    dtypes = {output.dtype for node in graph for output in node._input_metadata}
+    real = (dtype for dtype in dtypes if dtype.is_floating_point)
+    return max(real, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float64)
 
 
 def rounding(dtype: torch.dtype) -> float:

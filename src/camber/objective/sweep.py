@@ -29,6 +29,7 @@ from camber.objective.isolation import (
 from camber.objective.losses.recognition import is_bare
 from camber.objective.nodes import kind, walk
 from camber.objective.objective import Objective
+from camber.objective.precision import coarsest
 from camber.objective.ranks import Sums, Tally
 from camber.objective.second_order import GradientGraph, check_symmetry
 from camber.objective.weighting import Weighting
@@ -289,8 +290,7 @@ class Sweep(Evaluator):
 
         def check() -> None:
             found = graph or GradientGraph(*piece.loss.start(differentiable=True), self.parameters)
-            dtypes = [self.autocast, *(leaf.dtype for leaf in self.leaves)]
-            eps = max(torch.finfo(dtype).eps for dtype in dtypes if dtype)
+            eps = torch.finfo(coarsest(walk(piece.loss.total))).eps
             check_symmetry(found, self.parameters, kinds, eps)
 
         self.check_derivatives(piece, second=True)

@@ -19,8 +19,8 @@ from camber.objective.bounds import recoverable
 from camber.objective.evaluation import Evaluator, Piece
 from camber.objective.losses.general import GeneralLoss
 from camber.objective.losses.given import GivenLoss
-from camber.objective.nodes import gradients
-from camber.objective.precision import agree, noise_like, rounding, widened
+from camber.objective.nodes import gradients, walk
+from camber.objective.precision import agree, coarsest, noise_like, rounding, widened
 
 _WAY_OUT = (
     'Pass reduction="sum", or reduction="mean" with weight=lambda batch: the count that the mean '
@@ -249,7 +249,7 @@ class Weighting:
 
 def totals_agree(whole: Tensor, parts: list[Tensor], leaves: list[Tensor]) -> bool:
     """Whether the parts sum to the whole, in value and in gradient."""
-    tolerance = max(rounding(leaf.dtype) for leaf in leaves)
+    tolerance = max(map(rounding, [coarsest(walk(whole)), *(leaf.dtype for leaf in leaves)]))
     stacked = torch.stack(parts)
     if not abs(float((stacked.sum() - whole).detach())) <= tolerance * float(
         stacked.detach().abs().sum()
