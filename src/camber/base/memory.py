@@ -18,8 +18,12 @@ def free_bytes(device: Any = None) -> int:
     kind = getattr(device, "type", None)
     if kind in ("cuda", "xpu"):
         backend = getattr(sys.modules["torch"], kind)
-        cached = backend.memory_reserved(device) - backend.memory_allocated(device)
-        return backend.mem_get_info(device)[0] + cached
+        free = backend.mem_get_info(device)[0]
+        held = backend.memory_stats_as_nested_dict(device)  # `memory_reserved` flattens it all
+        if not held:  # nothing was allocated yet
+            return free
+        reserved, used = (held[f"{x}_bytes"]["all"]["current"] for x in ("reserved", "allocated"))
+        return free + reserved - used
     stats = device.memory_stats() if hasattr(device, "memory_stats") else None
     if stats and "bytes_limit" in stats:
         return stats["bytes_limit"] - stats["bytes_in_use"]

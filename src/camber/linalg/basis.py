@@ -12,6 +12,7 @@ from camber.linalg.layout import Array
 from camber.linalg.products import Products, host, norm
 
 _ROTATED_COLUMNS = 2**14  # a piece of the buffer that stays in cache
+_MOST_PIECES = 256  # or a GPU would wait for thousands of small products
 
 
 class Basis:
@@ -96,8 +97,9 @@ class Basis:
             self._rows = self.combine(whole)
         else:
             weights = self.products.array(matrix)
-            for start in range(0, self.products.size, _ROTATED_COLUMNS):
-                span = slice(start, start + _ROTATED_COLUMNS)
+            step = max(_ROTATED_COLUMNS, self.products.size // _MOST_PIECES)
+            for start in range(0, self.products.size, step):
+                span = slice(start, start + step)
                 self._rows[first:last, span] = weights @ self._rows[first : self.count, span]
         self.count = last
 
