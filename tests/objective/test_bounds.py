@@ -47,6 +47,16 @@ def test_the_checks_refuse_what_a_cpu_refuses(use):
                 assert torch.equal(use(x, index), expected)
 
 
+def test_narrow_targets_and_higher_order_operators_pass():
+    scores, target = torch.randn(2, 300).cpu(), torch.tensor([250, 156], dtype=torch.uint8).cpu()
+    expected = F.cross_entropy(scores, target)
+    with CheckedBounds():
+        assert F.cross_entropy(scores, target) == expected
+        branches = (lambda x: (x + 1,)), (lambda x: (x - 1,))
+        (moved,) = torch.ops.higher_order.cond(expected > 0, *branches, (scores,))
+    assert torch.equal(moved, scores + 1)
+
+
 def graph_network():
     def run(self, x):
         hidden = self.body(x)

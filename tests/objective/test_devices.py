@@ -47,8 +47,9 @@ def spread_out(first, second):
     """Two stages of a pipeline, with a use of each kind in the second. The data is on the CPU."""
 
     def run(self, x):
-        hidden = self.body(self.table(x)).tanh().to(second)
-        hidden = hidden + self.positions(torch.arange(2, device=second)).sin() * self.scale
+        hidden = self.body(self.table(x)).tanh().to(second) * self.scale.to(second)
+        hidden = hidden + self.positions(torch.arange(2, device=second)).sin()
+        hidden = zoo.ScaledSine.apply(hidden, torch.ones(4, device=second))
         return self.head(self.form(hidden, self.norm(hidden)).sum(1)) + self.words(x.to(second))
 
     torch.manual_seed(0)
@@ -62,12 +63,11 @@ def spread_out(first, second):
     }
     parts = {name: part.to(first) for name, part in early.items()}
     parts |= {name: part.to(second) for name, part in late.items()}
-    model = Net(run, **parts, scale=torch.randn(4).to(second)).double()
+    model = Net(run, **parts, scale=torch.randn(4).to(first)).double()
     return camber.Objective(
         model,
         nn.CrossEntropyLoss(),
         cut((torch.randint(5, (7, 2)).cpu(), torch.randint(3, (7,)).cpu()), 3, 4),
-        forward=lambda model, batch: (model(batch[0].to(first)), batch[1].to(second)),
         penalty=lambda model: model.head.weight.pow(4).sum(),
     )
 
@@ -93,12 +93,15 @@ def everything(objective):
 def test_a_model_on_two_devices(device, order):
     if device.type == "cpu":
         pytest.skip("needs --device")
-    objective = spread_out(*(device, "cpu")[::order])
-    for found, expected in zip(
-        *map(everything, (objective, spread_out("cpu", "cpu"))), strict=True
-    ):
+    objective, plain = spread_out(*(device, "cpu")[::order]), spread_out("cpu", "cpu")
+    for found, expected in zip(everything(objective), everything(plain), strict=True):
         assert found.device == next(objective.model.parameters()).device
         assert_near(found.cpu(), expected)
     for call in (camber.hbp.curvature, camber.optim.DiagNewton(objective.model.parameters()).step):
         with pytest.raises(camber.CamberError, match="on one device"):
             call(objective)
+    losses = []
+    for each in (objective, plain):  # the rest stays as it is, wherever that is
+        optimizer = camber.optim.KFAC([next(each.model.parameters())])
+        losses.append([float(optimizer.step(each)) for _ in range(2)])
+    assert losses[0] == pytest.approx(losses[1])

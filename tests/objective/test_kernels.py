@@ -109,6 +109,19 @@ class SavesAnIntermediate(torch.autograd.Function):
         return cotangent * gate * (1 + x * (1 - gate))
 
 
+class WithoutAGraph(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x.sigmoid()
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        (x,) = ctx.saved_tensors
+        gate = x.detach().sigmoid()
+        return cotangent * gate * (1 + x * (1 - gate))
+
+
 class Rectifier(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -132,7 +145,7 @@ def with_function(function, where, dtype=torch.float64):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("where", ["model", "loss"])
-@pytest.mark.parametrize("function", [OnceOnly, SavesAnIntermediate])
+@pytest.mark.parametrize("function", [OnceOnly, SavesAnIntermediate, WithoutAGraph])
 def test_a_function_that_autograd_cannot_follow_is_named(function, where, dtype):
     problem = with_function(function, where, dtype)
     calls = [
@@ -191,8 +204,37 @@ def test_functions_are_judged_alike_in_half_precision(autocast, dtype, seed, dev
 
     assert_near(*product(lambda model, x: zoo.ScaledSine.apply(x, model.s)), 0.05)
     assert_near(*product(lambda model, x: MaskedRectifier.apply(x)), 0.05)
-    with pytest.raises(camber.CamberError, match="SavesAnIntermediate"):
-        product(lambda model, x: SavesAnIntermediate.apply(x))
+    for faulty in (SavesAnIntermediate, WithoutAGraph):
+        with pytest.raises(camber.CamberError, match=faulty.__name__):
+            product(lambda model, x, faulty=faulty: faulty.apply(x))
+
+
+def test_a_faulty_function_matters_only_where_it_is_differentiated_twice():
+    problem = with_function(WithoutAGraph, "model")
+    loss, last = problem.value(*problem.run()), problem.parameters[2:]
+    assert_near(camber.exact_hessian(loss, last), problem.hessian[25:, 25:], 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_function_made_on_each_call_whose_saved_scale_cancels(dtype):
+    def doubled(value):
+        class Doubled(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.scale = 1 + x.abs()
+                return 2 * x
+
+            @staticmethod
+            def backward(ctx, cotangent):
+                return cotangent * ctx.scale * 2 / ctx.scale
+
+        return Doubled.apply(value)
+
+    model = Net(lambda s, x: s.body[1:](doubled(s.body[0](x))), body=mlp())
+    x, y = classification(50)
+    expected = Problem(model, nn.CrossEntropyLoss(), (x, y)).hessian
+    objective = camber.Objective(model.to(dtype), nn.CrossEntropyLoss(), (x.to(dtype), y))
+    assert_near(camber.Hessian(objective).to_dense(), expected, 1e-5)
 
 
 def test_layer_norm_under_a_derivative_in_the_forward_pass():

@@ -188,3 +188,13 @@ def test_preconditions_solve():
 def test_a_loss_that_is_not_convex_is_refused():
     with pytest.raises(camber.CamberError, match="not convex"):
         camber.collect(zoo.make("loss_that_is_not_convex").objective(), camber.KFLR())
+
+
+@pytest.mark.parametrize("quantity", [camber.KFLR(), camber.EKFAC(None)])
+def test_a_parameter_without_entries(quantity):
+    plain, loss, batch = mlp(), nn.CrossEntropyLoss(), classification()
+    model = Net(lambda s, x: s.body(x) + s.empty.sum(), body=plain, empty=torch.zeros(0).double())
+    found, expected = (
+        camber.collect(camber.Objective(m, loss, batch), quantity) for m in (model, plain)
+    )
+    assert_near(found.to_dense(), expected.to_dense())

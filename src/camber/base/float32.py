@@ -72,10 +72,10 @@ _torch_switches = _TorchSwitches()
 def full_float32() -> Iterator[None]:
     """No TF32 and no bfloat16 in place of float32, in the frameworks that are loaded."""
     with ExitStack() as stack:
-        if "torch" in sys.modules:
+        if sys.modules.get("torch"):
             stack.enter_context(_torch_switches)
-        if "jax" in sys.modules:
-            stack.enter_context(sys.modules["jax"].default_matmul_precision("highest"))
+        if jax := sys.modules.get("jax"):
+            stack.enter_context(jax.default_matmul_precision("highest"))
         yield
 
 

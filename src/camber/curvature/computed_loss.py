@@ -66,7 +66,7 @@ def hessian_vector_product(
             f"vectors must be shaped like params, {[tuple(t.shape) for t in first]}, not "
             f"{[tuple(v.shape) for v in given]}."
         )
-    with second_order_safe(loss):
+    with second_order_safe(loss, variables=second):
         slopes = gradients([loss], first, create_graph=True)
         return tuple(gradients(slopes, second, [vector.detach() for vector in given]))
 
@@ -75,7 +75,7 @@ def hessians(loss: Tensor, params: Tensor | Iterable[Tensor]) -> tuple[Tensor, .
     """The diagonal blocks of the Hessian: for each tensor p, one of shape `p.shape + p.shape`."""
     tensors = _variables(loss, params, "params")
     _require_room(sum(tensor.numel() * tensor.nbytes for tensor in tensors), tensors)
-    with second_order_safe(loss):
+    with second_order_safe(loss, variables=tensors):
         return tuple(_dense(loss, [tensor]).view(tensor.shape * 2) for tensor in tensors)
 
 
@@ -87,7 +87,7 @@ def exact_hessian(loss: Tensor, tensors: Tensor | Iterable[Tensor]) -> Tensor:
     """
     found = _variables(loss, tensors, "tensors")
     _require_room(sum(t.numel() for t in found) * sum(t.nbytes for t in found), found)
-    with second_order_safe(loss):
+    with second_order_safe(loss, variables=found):
         return _dense(loss, found)
 
 

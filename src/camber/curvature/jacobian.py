@@ -88,7 +88,7 @@ class Jacobian(Operator):
                 rows = U.detach()[start : start + part.output.numel()].clone()
                 start += len(rows)
                 for index, column in enumerate(rows.T):
-                    cotangent = column.reshape(part.output.shape)
+                    cotangent = column.reshape(part.output.shape).to(part.output.device)
                     total.add(index, part.transposed_times(cotangent, sweep.parameters))
             return {"rows": total.result()}
 

@@ -49,7 +49,7 @@ class ChainSweep(Sweep):
 
     def __init__(self, objective: Objective, label: str, *, twice: bool, whole: bool) -> None:
         super().__init__(objective, label, twice=twice, whole=whole)
-        require_one_device(self.all_parameters.values(), label)
+        require_one_device(objective.model, self.leaves, label)
 
     def piece(self, batch: Batch, seed: int, *, channels_last: bool = False) -> Piece:
         model = self.objective.model

@@ -23,7 +23,7 @@ from camber.linalg.operator import Operator
 from camber.objective.custom_functions import check_custom_functions, refuse_hidden_graphs
 from camber.objective.isolation import isolated, recording_gradients
 from camber.objective.nodes import walk
-from camber.objective.parameters import Fingerprint, require_one_device
+from camber.objective.parameters import Fingerprint
 from camber.objective.substitutes import differentiable
 
 _LINKS = ((nn.LogSoftmax, nn.NLLLoss), (nn.Sigmoid, nn.BCELoss))
@@ -84,7 +84,6 @@ def backward_hessian(
         raise InvalidArgument("x must be a real tensor that is not empty.")
     root = module if isinstance(module, nn.Module) else nn.Module()
     params: dict[str, Tensor] = {n: p for n, p in root.named_parameters() if p.requires_grad}
-    require_one_device(root.parameters(), "backward_hessian")
     is_loss = output_hessian is None
     if is_loss and output_gradient is not None:
         raise InvalidArgument("output_gradient needs an output_hessian. A loss takes neither.")

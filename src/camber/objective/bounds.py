@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def _require_within(values: Tensor, lowest: float, highest: float) -> None:
+    values = values if values.is_floating_point() else values.long()  # a bound may not fit uint8
     if not bool(((values >= lowest) & (values <= highest)).all()):
         raise IndexError(f"A value is outside its range, from {lowest} to {highest}.")
 
@@ -48,7 +49,7 @@ def _rows(table: Tensor, index: Tensor, *rest: Any) -> None:
 
 
 def _classes(scores: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int) -> None:
-    _along_axis(scores, min(scores.ndim - 1, 1), target[target != ignored])
+    _along_axis(scores, min(scores.ndim - 1, 1), target[target.long() != ignored])
 
 
 def _probabilities(input: Tensor, target: Tensor, *rest: Any) -> None:
@@ -77,10 +78,12 @@ _CHECKS = {name: check for check, names in _KERNELS.items() for name in names}
 
 
 class CheckedBounds(TorchDispatchMode):
+    supports_higher_order_operators = True  # such as flex attention; they pass unchecked
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        check = _CHECKS.get(func.overloadpacket.__name__.removesuffix("_"))
+        check = _CHECKS.get(func.__name__.partition(".")[0].removesuffix("_"))
         if check is not None and func.namespace == "aten":
             check(*args)
         return func(*args, **(kwargs or {}))

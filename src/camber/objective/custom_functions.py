@@ -3,19 +3,25 @@
 Autograd takes whatever such a backward computes without a graph for a constant, and so gives a
 wrong second derivative with no error. Each backward is therefore compared with finite differences,
 on its own, so that kinks elsewhere in the model do not matter and the culprit has a name.
+
+Differences in the parameters show every fault, but not in half precision. So the two common ones
+are also looked for in a float64 replay: a saved tensor that is used without a graph, and a saved
+intermediate result.
 """
 
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from camber.base.errors import CamberError
 from camber.objective.isolation import replaced_values
-from camber.objective.nodes import Graph, Node, gradients, is_custom, kind, walk
+from camber.objective.nodes import Graph, Node, gradients, is_custom, kind, reachable, walk
 from camber.objective.precision import coarsest, noise_like, widened
+from camber.objective.replay import Replay, held_tensors, run_backward
 
 _PASS_THROUGH = "BackwardHookFunction"
 _CHANGING = "it cannot be checked, as the graph changes with the parameters"
@@ -42,20 +48,18 @@ def refuse_hidden_graphs(graph: Graph) -> None:
             raise CamberError(f"{kind(node)} hides part of the graph. Turn this checkpointing off.")
 
 
-def _backward(node: Node, cotangents: Sequence[Tensor]) -> Tensor:
-    """The node's input gradients as one differentiable vector."""
-    results = node.apply(*cotangents)
-    results = results if isinstance(results, tuple) else (results,)
-    wanted = zip(results, node.needs_input_grad, strict=False)
-    parts = [widened(g).flatten() for g, needed in wanted if needed and g is not None]
-    if any(kind(inner) == "Error" for inner in walk(*parts)):
-        raise _refusal(node, "it is marked once_differentiable")
-    return torch.cat(parts) if parts else torch.zeros(0, device=cotangents[0].device)
-
-
-def _cotangents(node: Node, like: Tensor, generator: torch.Generator) -> list[Tensor]:
-    shells = (like.new_empty(m.shape, dtype=m.dtype) for m in node._input_metadata)
+def _cotangents(node: Node) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    shells = (torch.empty(m.shape, dtype=m.dtype, device=m.device) for m in node._input_metadata)
     return [noise_like(s, generator).requires_grad_(s.is_floating_point()) for s in shells]
+
+
+def _tolerance(eps: float) -> float:
+    return min(10 * eps ** (1 / 3), 0.25)
+
+
+def _inner(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
+    return sum(float((widened(a) * b.detach()).sum()) for a, b in zip(first, second, strict=True))
 
 
 def check_custom_functions(
@@ -68,50 +72,86 @@ def check_custom_functions(
             dependence on the cotangent is checked, which is all that a Jacobian product needs.
     """
     nodes = _custom_nodes(graph)
-    if not nodes:
+    for node in nodes:
+        _check_cotangent(node)
+    if rerun is None or not nodes:
         return
-    generator = torch.Generator().manual_seed(0)
-    cotangents = [_cotangents(node, leaves[0], generator) for node in nodes]
-    results = [_backward(node, given) for node, given in zip(nodes, cotangents, strict=True)]
-    eps = torch.finfo(coarsest(graph)).eps
-    tolerance = min(10 * eps ** (1 / 3), 0.25)
-    for node, given, result in zip(nodes, cotangents, results, strict=True):
-        # A backward is linear in its cotangent, so its derivative along it is itself.
-        live = [cotangent for cotangent in given if cotangent.requires_grad]
-        slopes = gradients([result], live, [result.detach()])
-        along = sum(
-            float((widened(s) * c.detach()).sum()) for s, c in zip(slopes, live, strict=True)
-        )
-        size = float(result.detach().square().sum())
-        if abs(along - size) > tolerance * size:
-            raise _refusal(node, "autograd cannot follow the cotangent through its backward")
-    if rerun is None:
-        return
-
+    eps = torch.finfo(coarsest(_behind(graph, nodes))).eps
+    generator = torch.Generator().manual_seed(1)
     steps = [noise_like(x, generator) * _typical(x) * eps ** (1 / 3) / 4 for x in leaves]
-    ups, downs = (_moved(rerun, leaves, steps, sign, nodes, cotangents) for sign in (1, -1))
-    for node, result, up, down in zip(nodes, results, ups, downs, strict=True):
-        value = result.detach()
-        change = _smooth_change(up.whole, value, down.whole)
-        slopes = gradients([result], leaves, [change])
-        predicted = sum(float((widened(s) * d).sum()) for s, d in zip(slopes, steps, strict=True))
-        size = float(change.square().sum())
-        floor = float((4 * eps * value * change).abs().sum())
-        if abs(predicted - size) > tolerance * size + floor:
-            raise _refusal(
-                node, "autograd's derivative of its backward differs from finite differences"
-            )
-        # In half precision the differences are too coarse to show this, the commonest fault.
-        unseen = _smooth_change(up.by_constants, value, down.by_constants)
-        if float(unseen.square().sum()) > _LARGEST_UNSEEN**2 * size > 0:
+    ups, downs = (_moved(rerun, leaves, steps, sign, nodes) for sign in (1, -1))
+    for node, (above, held_above), (below, held_below) in zip(nodes, ups, downs, strict=True):
+        result, replay = run_backward(node, _cotangents(node)), Replay(node, _cotangents(node))
+        if not above.shape == result.shape == below.shape:
+            raise _refusal(node, _CHANGING)
+        change = _smooth_change(above, result, below)
+        _compare(node, result, change, leaves, steps, eps)
+        _check_saved_variables(node, replay)
+        unseen = _smooth_change(replay.at(held_above), replay.result, replay.at(held_below))
+        noise = 4 * replay.eps * float(replay.result.detach().norm())
+        if float(unseen.norm()) > _LARGEST_UNSEEN * float(change.norm()) + noise:
             raise _refusal(node, _INTERMEDIATE)
 
 
-class _Moved(NamedTuple):
-    """A node's backward at other parameters, and with only its saved constants taken from there."""
+def check_existing_functions(graph: Graph, variables: Sequence[Tensor]) -> None:
+    """What can be checked when the graph cannot be built again.
 
-    whole: Tensor
-    by_constants: Tensor
+    Args:
+        variables: The tensors in which second derivatives are taken.
+    """
+    for node in _custom_nodes(graph):
+        _check_cotangent(node)
+        if len(_constants(node)) > sum(source is None for source, _ in node.next_functions):
+            raise _refusal(node, _INTERMEDIATE)
+        behind = _behind(graph, [source for source, _ in node.next_functions])
+        if any(get_gradient_edge(x).node in behind for x in variables if x.requires_grad):
+            _check_saved_variables(node, Replay(node, _cotangents(node)))
+
+
+def _behind(graph: Graph, nodes: Sequence[Node]) -> set[Node]:
+    return reachable(nodes, lambda node: (source for source, _ in graph[node]))
+
+
+def _check_cotangent(node: Node) -> None:
+    """A backward is linear in its cotangent, so its derivative along it is itself."""
+    given = _cotangents(node)
+    result, live = run_backward(node, given), [x for x in given if x.requires_grad]
+    if any(kind(inner) == "Error" for inner in walk(result)):
+        raise _refusal(node, "it is marked once_differentiable")
+    inputs = [source for source, _ in node.next_functions if source is not None]
+    along, size = _inner(gradients([result], live, [result.detach()]), live), _size(result)
+    if abs(along - size) > _tolerance(torch.finfo(coarsest([node, *inputs])).eps) * size:
+        raise _refusal(node, "autograd cannot follow the cotangent through its backward")
+
+
+def _check_saved_variables(node: Node, replay: Replay) -> None:
+    # Relative steps leave each entry in its domain.
+    generator, variables = torch.Generator().manual_seed(1), replay.variables
+    dense = {key: x for key, x in variables.items() if x.layout == torch.strided}
+    size = replay.eps ** (1 / 3) / 4
+    steps = {key: size * x.detach() * noise_like(x, generator) for key, x in dense.items()}
+    above, below = (
+        replay.at({key: x + sign * steps[key] for key, x in dense.items()}) for sign in (1, -1)
+    )
+    change = _smooth_change(above, replay.result, below)
+    _compare(node, replay.result, change, list(dense.values()), list(steps.values()), replay.eps)
+
+
+def _compare(
+    node: Node,
+    result: Tensor,
+    change: Tensor,
+    leaves: Sequence[Tensor],
+    steps: Sequence[Tensor],
+    eps: float,
+) -> None:
+    """Whether autograd foretells the `change` of a backward's `result` over these `steps`."""
+    predicted, size = _inner(gradients([result], leaves, [change]), steps), _size(change)
+    floor = float((4 * eps * result.detach() * change).abs().sum())
+    if abs(predicted - size) > _tolerance(eps) * size + floor:
+        raise _refusal(
+            node, "autograd's derivative of its backward differs from finite differences"
+        )
 
 
 def _moved(
@@ -120,48 +160,35 @@ def _moved(
     steps: list[Tensor],
     sign: int,
     nodes: list[Node],
-    cotangents: list[list[Tensor]],
-) -> list[_Moved]:
-    def form(node: Node) -> list[Any]:
-        return [type(node), *(output.shape for output in node._input_metadata)]
+) -> list[tuple[Tensor, dict[int | str, Tensor]]]:
+    """Each node's backward and its saved constants, at other parameters."""
 
+    def form(node: Node) -> list[Any]:
+        return [kind(node), *(output.shape for output in node._input_metadata)]
+
+    found = []
     with replaced_values((x, x.detach() + sign * d) for x, d in zip(leaves, steps, strict=True)):
         root = rerun()
-        others = _custom_nodes(walk(root))
-        for node, other in zip_longest(nodes, others):
+        for node, other in zip_longest(nodes, _custom_nodes(walk(root))):
             if node is None or other is None or form(node) != form(other):
                 raise _refusal(node or other, _CHANGING)
-        wholes = [_backward(*pair).detach() for pair in zip(others, cotangents, strict=True)]
-    found = []
-    for node, other, given, whole in zip(nodes, others, cotangents, wholes, strict=True):
-        pairs = zip(_constants(node), _constants(other), strict=False)
-        with replaced_values((old, new) for old, new in pairs if old.shape == new.shape):
-            by_constants = _backward(node, given).detach()
-        if whole.shape != by_constants.shape:
-            raise _refusal(node, _CHANGING)
-        found.append(_Moved(whole, by_constants))
+            found.append((run_backward(other, _cotangents(other)).detach(), _constants(other)))
     return found
 
 
 def _smooth_change(above: Tensor, value: Tensor, below: Tensor) -> Tensor:
     """The central difference, or zero at a kink of the function."""
-    up, down = above - value, value - below
+    up, down = (above - value).detach(), (value - below).detach()
     return torch.where((up - down).abs() < 0.5 * (up + down).abs(), (up + down) / 2, 0)
 
 
-def _constants(node: Node) -> list[Tensor]:
+def _constants(node: Node) -> dict[int | str, Tensor]:
     """What the node has saved, and autograd does not follow."""
-    held = [*node.saved_tensors, *vars(node).values()]
-    tensors = (x for x in held if isinstance(x, Tensor))
-    return [x for x in tensors if x.is_floating_point() and not x.requires_grad]
+    return {key: x for key, x in held_tensors(node).items() if not x.requires_grad}
 
 
-def check_existing_functions(graph: Graph, like: Tensor) -> None:
-    """What can be checked when the graph cannot be built again."""
-    check_custom_functions(graph, None, [like])
-    for node in _custom_nodes(graph):
-        if len(_constants(node)) > sum(source is None for source, _ in node.next_functions):
-            raise _refusal(node, _INTERMEDIATE)
+def _size(vector: Tensor) -> float:
+    return float(vector.detach().square().sum())
 
 
 def _typical(tensor: Tensor) -> float:

@@ -151,6 +151,9 @@ class Evaluator:
         with self._isolated(seed), parameters.guarded(self.all_parameters):
             with differentiable(twice=self.twice, extra=extra):
                 pair = run_forward(objective.model, objective.loss, objective.forward, batch)
+            if len(self.devices) > 1 and objective.forward is None:
+                for output in batches.tensors(pair[0])[:1]:  # the target follows it
+                    pair = pair[0], batches.on_device(pair[1], output.device)
             return Forward(pair, has_drawn(self.devices, seed), self._buffers())
 
     def piece(self, batch: Batch, seed: int, *, channels_last: bool = False) -> Piece:

@@ -1,6 +1,6 @@
 """Second derivatives on a graph that the user built, where no kernel can be swapped beforehand."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import zip_longest
@@ -64,15 +64,19 @@ def _plain_backward(node: Node, fused: tuple[Any, ...], cotangents: tuple[Any, .
 
 
 @contextmanager
-def second_order_safe(*roots: Tensor) -> Iterator[None]:
-    """Within this, the graph behind `roots` gives right second derivatives, or a refusal."""
+def second_order_safe(*roots: Tensor, variables: Iterable[Tensor] = ()) -> Iterator[None]:
+    """Within this, the graph behind `roots` gives right second derivatives, or a refusal.
+
+    Args:
+        variables: The tensors in which it is differentiated twice. Jacobian products need none.
+    """
     graph = walk(*roots)
     refuse_hidden_graphs(graph)
     with ExitStack() as stack:
         stack.enter_context(full_float32())
         stack.enter_context(recording_gradients())
         try:
-            check_existing_functions(graph, roots[0])
+            check_existing_functions(graph, list(variables))
             for node, inputs in graph.items():
                 if kind(node) in _REPAIRS:
                     stack.callback(node.register_hook(partial(_plain_backward, node)).remove)

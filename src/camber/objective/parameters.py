@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from functools import lru_cache, partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -59,8 +60,9 @@ def look_up(named: Mapping[str, Tensor], layout: Layout) -> dict[str, Tensor]:
     return {name: named[name] for name in layout.shapes}
 
 
-def require_one_device(everything: Iterable[Tensor], what: str) -> None:
-    devices = {parameter.device for parameter in everything}
+def require_one_device(model: nn.Module, chosen: Iterable[Tensor], what: str) -> None:
+    """The `chosen` parameters must be where results are: with the model's first."""
+    devices = {parameter.device for parameter in (*islice(model.parameters(), 1), *chosen)}
     if len(devices) > 1:
         raise CamberError(
             f"{what} needs the model on one device, and it is on {sorted(map(str, devices))}. Move "

@@ -7,7 +7,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from camber.objective.nodes import Graph
+from camber.objective.nodes import Node
 
 
 def summing_dtype(dtypes: Iterable[torch.dtype]) -> torch.dtype:
@@ -19,9 +19,9 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor if tensor.element_size() >= 4 else tensor.float()
 
 
-def coarsest(graph: Graph) -> torch.dtype:
-    """The least precise type in a graph. A model may cast on its own, as with autocast."""
-    dtypes = {output.dtype for node in graph for output in node._input_metadata}
+def coarsest(nodes: Iterable[Node]) -> torch.dtype:
+    """The least precise type that they give. A model may cast on its own, as with autocast."""
+    dtypes = {output.dtype for node in nodes for output in node._input_metadata}
     real = (dtype for dtype in dtypes if dtype.is_floating_point)
     return max(real, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float64)
 

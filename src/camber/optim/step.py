@@ -54,7 +54,6 @@ class Step:
                 f"step takes a camber.Objective(model, loss, batch), not a "
                 f"{type(objective).__name__}. It needs no closure and no backward()."
             )
-        require_one_device(objective.model.parameters(), type(optimizer).__name__)
         self._states = cast("dict[Tensor | str, State]", optimizer.state)
         self.options = optimizer.param_groups[0]
         self.shared = dict(self._states.get(SHARED, {}))
@@ -63,7 +62,9 @@ class Step:
             name: Slot(parameter, group, dict(self._states.get(parameter, {})))
             for name, parameter, group in _trained(optimizer, objective)
         }
-        self.objective = for_step(objective, (s.parameter for s in self.slots.values()), self.index)
+        trained = [slot.parameter for slot in self.slots.values()]
+        require_one_device(objective.model, trained, type(optimizer).__name__)
+        self.objective = for_step(objective, trained, self.index)
 
     def evaluate(self, *quantities: Quantity) -> tuple[Any, ...]:
         """The gradient, weight decay included, and then the quantities."""

@@ -224,7 +224,8 @@ class BackwardPass:
             seed = int(torch.randint(2**31, (), device="cpu")) if is_random else 0
             piece = self._piece(self.loss, seed)
             is_twice = any(reducer.twice for reducer in second)
-            with second_order_safe(self.root) if is_twice else ExitStack():
+            safe = second_order_safe(self.root, variables=self.parameters.values())
+            with safe if is_twice else ExitStack():
                 feed(piece, self.job, second)
 
     def _piece(self, loss: BatchLoss, seed: int) -> Piece:

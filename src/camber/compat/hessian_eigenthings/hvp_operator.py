@@ -175,7 +175,7 @@ class HVPOperator(Operator):
                 f"prepare_grad must return the {self.size:,} entries of the gradient as one tensor "
                 "with a graph. Take it with torch.autograd.grad(..., create_graph=True)."
             )
-        with second_order_safe(slope):
+        with second_order_safe(slope, variables=self._leaves):
             return _flat(gradients([slope], self._leaves, [vector.view_as(slope).to(slope)]))
 
 

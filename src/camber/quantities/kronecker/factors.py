@@ -60,7 +60,7 @@ class FactorReducer(Reducer):
         self._uses = self.sites(gradients)
         structured = {site.name for site in self._uses}
         for name, gradient in gradients.items():
-            if name not in structured:
+            if name not in structured and 0 not in gradient.shape:
                 self._add_plain(name, gradient)
         for site, uses in self._uses.items():
             if site.weight is not None:

@@ -74,12 +74,14 @@ class BlockProduct:
 
 class _BlockProducts(BackpropExtension):
     keeps_graph = True
+    is_curved = True  # whether the model's own second derivatives enter
 
     @abstractmethod
     def _products(self, found: BackwardPass) -> dict[str, Product]: ...
 
     def start(self, found: BackwardPass) -> Conclusion:
-        with second_order_safe(found.root):
+        variables = found.parameters.values() if self.is_curved else ()
+        with second_order_safe(found.root, variables=variables):
             products = self._products(found)
         results = {}
         for name, product in products.items():
@@ -105,6 +107,8 @@ class HMP(_BlockProducts):
 
 class GGNMP(_BlockProducts):
     """`ggnmp`: the product with the parameter's block of the GGN."""
+
+    is_curved = False
 
     def __init__(self, savefield: str = "ggnmp") -> None:
         super().__init__(savefield)

@@ -160,7 +160,8 @@ class _Rules(KfraRules):
 
 def _averaged(found: BackwardPass, residual: str) -> KroneckerOperator:
     rules = _Rules(found.samples, quantity=quantities.KFRA(max_factor=_ALWAYS_DENSE))
-    with second_order_safe(found.root):
+    variables = () if residual == "zero" else found.parameters.values()
+    with second_order_safe(found.root, variables=variables):
         stages, end, message = chain_of(found, residual)
         hessian = rules.summed(message.hessian, end, "the loss")
         factors = rules.factors(stages, hessian, message.gradient, residual)

@@ -19,6 +19,6 @@ def hessian_vector_product(
         detach: Whether the result comes without a graph.
     """
     variables = as_list(params)
-    with second_order_safe(f):
+    with second_order_safe(f, variables=variables):
         slopes = L_op(f, variables, None, detach=False) if grad_params is None else grad_params
         return L_op(slopes, variables, v, detach=detach)
