@@ -1,8 +1,7 @@
 """Keeps float32 arithmetic at its full precision.
 
 On a GPU, PyTorch's convolutions and all of JAX's matrix products round their float32 operands to
-ten bits (TF32) by default. A product with the Hessian is then linear to three digits only, and a
-result depends on how the batch was cut.
+ten bits (TF32) by default. A product with the Hessian can then be off by several percent.
 """
 
 import sys
