@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from camber.graph.chunking import chunks
 from camber.graph.place import Place
-from camber.graph.row_sums import chunks, outer_products, squared_norms, summed_squares
+from camber.graph.row_sums import outer_products, squared_norms, summed_squares
 
 EVERY = slice(None)
 
@@ -18,10 +19,13 @@ class Form:
 
     Args:
         compute: A slice of the samples -> their (n, *place.size) gradients.
+        scratch: The entries that `compute` takes for each sample, beside its result.
     """
 
-    def __init__(self, place: Place, compute: Callable[[slice], Tensor]) -> None:
-        self.place, self._compute = place, compute
+    scratch = 0
+
+    def __init__(self, place: Place, compute: Callable[[slice], Tensor], scratch: int = 0) -> None:
+        self.place, self._compute, self.scratch = place, compute, scratch
 
     def explicit(self, samples: slice) -> Tensor:
         """(n, …) with the place's entries. The caller may overwrite it."""
@@ -30,7 +34,7 @@ class Form:
     @property
     def working_entries(self) -> int:
         """What `explicit` holds for each sample."""
-        return self.place.entries
+        return self.place.entries + self.scratch
 
     def total(self, weights: Tensor | None = None) -> Tensor | None:
         """Σₙ wₙ gₙ, or `None` if there is no better way than through `explicit`."""

@@ -124,7 +124,9 @@ class Reader:
     def _through(self, step: Through, shared: SampleGradient) -> Form:
         use = step.use
         if use is None or use.label not in ("linear", "convolution", "embedding"):
-            return Form(step.place, partial(_pull_through, step, shared))
+            return Form(
+                step.place, partial(_pull_through, step, shared), shared.form.working_entries
+            )
         rows = rows_first(shared.explicit(EVERY), use.row_axes, 1)
         rows = rows.reshape(len(rows), -1, *rows.shape[1 + len(use.row_axes) :])
         return use.form(rows, self.grouping(None))

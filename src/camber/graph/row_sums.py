@@ -1,19 +1,11 @@
 """Sums over rows, each in the form that is fastest for its shape."""
 
 import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 _MANY_ROWS, _SMALL_PRODUCT, _STRETCHES = 4096, 2**16, 8
-
-
-def chunks(samples: int, entries_each: int, like: Tensor) -> Iterator[slice]:
-    """Slices of the samples that stay in a CPU's cache, or fill an accelerator's kernels."""
-    limit = 2**23 if like.is_cpu else 2**26
-    step = max(limit // max(entries_each * like.element_size(), 1), 1)
-    return (slice(start, min(start + step, samples)) for start in range(0, samples, step))
 
 
 def squared_norms(rows: Tensor) -> Tensor:

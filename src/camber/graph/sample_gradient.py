@@ -7,9 +7,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from camber.graph.chunking import chunks
 from camber.graph.forms import Form, Outer
 from camber.graph.place import Place, stand_in
-from camber.graph.row_sums import chunks, squared_norms, summed_rows, summed_squares
+from camber.graph.row_sums import squared_norms, summed_rows, summed_squares
 
 TOTAL, SQUARES, NORMS = "total", "squares", "norms"
 
@@ -59,13 +60,13 @@ class SampleGradient:
                 part += form.explicit(samples).reshape(part.shape)
             return total
 
-        return Form(Place.of(stand_in(shape)), added)
+        return Form(Place.of(stand_in(shape)), added, max(form.working_entries for form in forms))
 
     def parts(self) -> Iterator[slice]:
         return chunks(self.samples, self.form.working_entries, self.like)
 
     def explicit(self, samples: slice) -> Tensor:
-        """(n, …) the gradients of some samples."""
+        """(n, …) the gradients of some samples. The caller may overwrite them."""
         return self.form.place.expand(self.form.explicit(samples), self.shape, 1)
 
     def _in_shape(self, values: Tensor) -> Tensor:
@@ -125,6 +126,7 @@ class SampleGradient:
                 norms.append(squared_norms(flat))
             if SQUARES in names:
                 sums[SQUARES] = summed_squares(flat, sums.get(SQUARES))
+            del gradients, flat  # the next chunk takes this memory, which is in the cache
         self._moments |= {name: self._in_shape(values) for name, values in sums.items()}
         if NORMS in names:
             self._moments[NORMS] = norms[0] if len(norms) == 1 else torch.cat(norms)
@@ -139,6 +141,7 @@ class SampleGradient:
                     flat = form.explicit(samples).reshape(-1, form.place.entries)
                     flat = flat if weights is None else flat.mul_(weights[samples, None])
                     total = summed_rows(flat, total)
+                    del flat
             assert total is not None
             totals.append(form.place.expand(total, self.shape))
         return sum(totals[1:], totals[0])
@@ -148,9 +151,10 @@ class SampleGradient:
         mean = self.moment(TOTAL) / self.samples
         drift, scatter = torch.zeros_like(mean), torch.zeros_like(mean)
         for samples in self.parts():
-            centred = self.explicit(samples) - mean
+            centred = self.explicit(samples).sub_(mean)
             drift += centred.sum(0)
             scatter += centred.square_().sum(0)
+            del centred
         return scatter.addcmul_(drift, drift, value=-1 / self.samples).clamp_(min=0)
 
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from camber.base.memory import require_fit
 from camber.objective.evaluation import Evaluator
-from camber.objective.experiments import Experiments
+from camber.objective.experiments import Experiments, Survey
 from camber.objective.weighting import Weighting
 
 WORKING_FACTOR = 4
@@ -19,7 +19,7 @@ _WORTH_RESTRIDING = 2**22
 @dataclass(frozen=True)
 class Plan:
     cuts: tuple[slice, ...]
-    sample_bytes: int = 0
+    survey: Survey
     channels_last: bool = False
     coupling: str | None = None
     weighed: bool = True
@@ -53,7 +53,7 @@ def plan(
     allowed = min(objective.micro_batch or samples, samples)
     survey = experiments.survey(allowed)
     budget = objective.budget(evaluator.device)
-    allowed = min(allowed, max(budget // (2 * WORKING_FACTOR * survey.sample_bytes + 1), 1))
+    allowed = min(allowed, max(budget // (2 * WORKING_FACTOR * survey.working_bytes + 1), 1))
     window = min(max(allowed, 2), samples)
     size = allowed
     # Cutting changes dropout masks, and an unknown loss would cost a forward pass more to check.
@@ -75,7 +75,7 @@ def plan(
     restride = tuned and survey.convolutional and samples * survey.sample_bytes > _WORTH_RESTRIDING
     return Plan(
         even_cuts(samples, size),
-        survey.sample_bytes,
+        survey,
         restride and experiments.suits_channels_last(min(window, 4)),
         experiments.coupling(window) if per_sample and not survey.scalar else None,
         survey.weighed or survey.scalar,

@@ -20,7 +20,7 @@ from camber.objective.bounds import recoverable
 from camber.objective.channels_last import with_channels_last
 from camber.objective.evaluation import Evaluator, Piece
 from camber.objective.isolation import replaced_values
-from camber.objective.nodes import kind, signature
+from camber.objective.nodes import Graph, kind, output_bytes, signature
 from camber.objective.parameters import frozen
 from camber.objective.precision import agree, noise_like, rounding
 from camber.objective.weighting import Weighting, evaluation_mode, totals_agree
@@ -39,10 +39,13 @@ class Survey:
 
     Attributes:
         sample_bytes: How much the graph grows with each sample.
+        working_bytes: That, or the growth of one value that is not saved, if it is more: the
+            logits of all positions may be computed, and only those of the last be kept.
         weighed: Whether the loss is a known one.
     """
 
     sample_bytes: int = 0
+    working_bytes: int = 0
     weighed: bool = False
     random: bool = False
     convolutional: bool = False
@@ -149,14 +152,16 @@ class Experiments:
         try:
             with recoverable(self.evaluator.devices):
                 size, piece = self._graph_bytes(count)
-                smaller = self._graph_bytes(count - 1)[0] if count > 2 else size
+                smaller, other = self._graph_bytes(count - 1) if count > 2 else (size, piece)
         except CamberError:
             raise
         except Exception as error:  # it needs its whole batch, which will show any true fault
             return Survey(failure=_raises(error))
         per_sample = max(size - smaller, 0) or size // count  # the slope leaves out what is shared
+        per_sample += piece.loss.output.nbytes // count
         return Survey(
-            per_sample + piece.loss.output.nbytes // count,
+            per_sample,
+            max(per_sample, _steepest_growth(piece.graph, other.graph)),
             piece.weighed,
             piece.random,
             any(kind(node) == "Convolution" for node in piece.graph),
@@ -285,6 +290,14 @@ class Experiments:
                 return self._matches(plain, self._run(batch, channels_last=True))
             except RuntimeError:
                 return False  # the model relies on the usual strides, and keeps them
+
+
+def _steepest_growth(graph: Graph, smaller: Graph) -> int:
+    """The most bytes by which a node's output differs in two graphs of one structure."""
+    if list(map(type, graph)) != list(map(type, smaller)):
+        return 0
+    pairs = zip(graph, smaller, strict=True)
+    return max((output_bytes(node) - output_bytes(other) for node, other in pairs), default=0)
 
 
 def _raises(error: Exception) -> str:

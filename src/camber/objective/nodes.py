@@ -1,5 +1,6 @@
 """Walking and differentiating an autograd graph."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
@@ -42,6 +43,12 @@ def is_complex(node: Node) -> bool:
 
 def output_shape(node: Node, index: int = 0) -> tuple[int, ...]:
     return tuple(node._input_metadata[index].shape)
+
+
+def output_bytes(node: Node) -> int:
+    """Of the outputs that have a regular shape."""
+    regular = (output for output in node._input_metadata if not output.is_nested_tensor)
+    return sum(math.prod(output.shape) * output.dtype.itemsize for output in regular)
 
 
 def walk(*roots: Tensor) -> Graph:

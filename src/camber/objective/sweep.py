@@ -208,7 +208,7 @@ class Sweep(Evaluator):
             if self._weighting.check(whole, plan.cuts, alone=self._is_alone()):
                 return plan, True
         cause = "its loss is not the sum of its parts"
-        cutting.require_room_uncut(self, samples, plan.sample_bytes, cause)
+        cutting.require_room_uncut(self, samples, plan.survey.sample_bytes, cause)
         return replace(plan, cuts=(slice(0, samples),)), joined is not None
 
     def _evaluate(self, batch: Batch, index: int, plan: Plan, part: int) -> Piece:
@@ -217,7 +217,7 @@ class Sweep(Evaluator):
         seed = mix_seed(self.objective.seed, ranks.rank(self.objective.group), index, part)
         with ExitStack() if self.builds_graphs else parameters.frozen(self.leaves):
             piece = self.piece(batch, seed, channels_last=plan.channels_last)
-        piece.batch_index, piece.graph_bytes = index, plan.sample_bytes * piece.samples
+        piece.batch_index, piece.graph_bytes = index, plan.survey.working_bytes * piece.samples
         return piece
 
     def _admit(self, piece: Piece) -> None:

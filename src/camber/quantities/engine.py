@@ -8,6 +8,7 @@ from functools import cache
 import torch
 
 from camber.base.progress import progress_bar
+from camber.graph.chunking import chunks_within
 from camber.graph.reader import Reader
 from camber.objective.evaluation import Piece
 from camber.quantities.reducer import Job, Reducer
@@ -19,7 +20,11 @@ _MANY_COLUMNS = 100
 
 def feed(piece: Piece, job: Job, reducers: Sequence[Reducer]) -> None:
     """Adds one piece to the reducers. Its graph stays usable."""
+    with chunks_within(job.memory):
+        _feed(piece, job, reducers)
 
+
+def _feed(piece: Piece, job: Job, reducers: Sequence[Reducer]) -> None:
     @cache
     def reader() -> Reader:
         return Reader(piece, job.parameters, job.like, job.memory // 4)

@@ -101,12 +101,13 @@ def _nearest_product(pairs: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor
     traces = [[float(_diagonal(factor).sum()) for factor in pair] for pair in pairs]
     sides = []
     for side in (0, 1):
-        dense = any(pair[side].ndim == 3 for pair in pairs)
-        terms = [pair[side] * trace[1 - side] for pair, trace in zip(pairs, traces, strict=True)]
-        terms = [term.diag_embed() if dense and term.ndim == 2 else term for term in terms]
-        sides.append(sum(terms[1:], terms[0]))
+        total = torch.zeros_like(max((pair[side] for pair in pairs), key=Tensor.dim))
+        for pair, trace in zip(pairs, traces, strict=True):
+            target = total if pair[side].ndim == total.ndim else _diagonal(total)
+            target.add_(pair[side], alpha=trace[1 - side])
+        sides.append(total)
     whole, inputs = sum(b * a for b, a in traces) or 1, traces[0][1] or 1
-    return sides[0] / inputs, sides[1] * (inputs / whole)
+    return sides[0].div_(inputs), sides[1].mul_(inputs / whole)
 
 
 def _gaps(name: str, size: int, runs: list[Run]) -> list[Run]:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from camber.base.quantities import EKFAC
+from camber.graph.chunking import chunks
 from camber.graph.forms import Inputs, Lookup, Outer
 from camber.graph.place import Place, stand_in
-from camber.graph.row_sums import chunks
 from camber.graph.sample_gradient import SQUARES, SampleGradient
 from camber.linalg.kronecker import KroneckerOperator
 from camber.linalg.kronecker_block import KroneckerBlock, Run

@@ -10,9 +10,10 @@ from itertools import pairwise
 
 from torch import Tensor
 
+from camber.graph.chunking import chunks
 from camber.graph.forms import Inputs
 from camber.graph.patches import Patches
-from camber.graph.row_sums import chunks, outer_products, summed_squares
+from camber.graph.row_sums import outer_products, summed_squares
 
 _TILE = 16  # a cache line of float32
 

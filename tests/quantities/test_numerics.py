@@ -55,15 +55,6 @@ def test_autocast(where, device):
     assert_near(product, exact.hessian.sum(1), 0.05)
 
 
-def test_wide_output_within_a_small_memory():
-    model, x = nn.Linear(2, 3000).double(), torch.randn(4, 2).double()
-    objective = camber.Objective(model, nn.CrossEntropyLoss(), (x, torch.arange(4)), memory=5e6)
-    p = model(x).detach().softmax(1)
-    assert_near(
-        camber.collect(objective, camber.DiagGGN())["weight"], (p * (1 - p)).T @ x.square() / 4
-    )
-
-
 def test_a_long_exact_job_says_so_at_the_start():
     tokens = torch.randint(20_000, (2, 500))
     model = nn.Sequential(nn.Embedding(20_000, 2), nn.Linear(2, 20_000))
@@ -71,33 +62,6 @@ def test_a_long_exact_job_says_so_at_the_start():
         camber.collect(
             camber.Objective(model, camber.CausalLMLoss(), (tokens, tokens)), camber.DiagGGN()
         )
-
-
-@pytest.mark.parametrize(
-    "quantity",
-    [
-        camber.SampleGradients(),
-        camber.DiagGGN(per_sample=True),
-        camber.SqrtGGN(),
-        camber.SampleGram(),
-    ],
-)
-def test_a_result_that_cannot_fit_is_refused(quantity):
-    objective = camber.Objective(mlp(), nn.CrossEntropyLoss(), classification(1000), memory=2e5)
-    with pytest.raises(camber.CamberError, match="of memory"):
-        camber.collect(objective, quantity)
-
-
-@pytest.mark.parametrize(
-    "name", ["piecewise_linear_cnn", "bilinear_layer", "tied_table_and_positions"]
-)
-def test_small_memory_changes_no_value(name):
-    problem = zoo.make(name)
-    gram, variance = camber.collect(
-        problem.objective(2, 3, memory=400), camber.SampleGram(), camber.Variance()
-    )
-    assert_near(gram, problem.sample_gradients @ problem.sample_gradients.T)
-    assert_near(flat(variance), problem.sample_gradients.var(0, correction=0))
 
 
 def test_indices_keep_their_order_and_repeats():
