@@ -11,6 +11,7 @@ from camber.base.quantities import SampleGram
 from camber.graph.chunking import chunk_entries, chunks
 from camber.graph.forms import EVERY, Explicit, Form, Inputs, Lookup, Outer
 from camber.graph.sample_gradient import SampleGradient
+from camber.objective import allocation
 from camber.objective.evaluation import Piece
 from camber.objective.ranks import Tally
 from camber.quantities.reducer import Gradients, Job, Reducer, reduces
@@ -104,8 +105,8 @@ def _compact_form(form: Form, samples: slice, like: Tensor) -> Form:
     if is_factored and isinstance(form, Lookup):
         factors = form.left[samples], form.indices[samples], form.used[samples]
         return Lookup(form.place, *factors, None)
-    rows = like.new_empty(samples.stop - samples.start, form.place.entries)
-    for part in chunks(len(rows), form.working_entries, like, cached=False):
+    rows = allocation.empty(like, (samples.stop - samples.start, form.place.entries))
+    for part in chunks(len(rows), form.working_entries, like):
         moved = slice(samples.start + part.start, samples.start + part.stop)
         rows[part] = form.explicit(moved).reshape(rows[part].shape)
     return Explicit(form.place, rows)
@@ -114,6 +115,8 @@ def _compact_form(form: Form, samples: slice, like: Tensor) -> Form:
 def _inner(first: SampleGradient, second: SampleGradient) -> Tensor:
     """The (N, M) inner products of two sets of gradients."""
     one, other = first.form, second.form
+    if isinstance(one, Explicit) and isinstance(other, Explicit) and one.place == other.place:
+        return one.gradients @ other.gradients.T
     if isinstance(one, Outer) and isinstance(other, Outer) and one.place == other.place:
         pairs = one.left.shape[:3].numel() * other.left.shape[:2].numel()
         if one.gram_cost * other.positions <= 1 and pairs <= chunk_entries(first.like):
