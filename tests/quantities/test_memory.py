@@ -67,6 +67,28 @@ def test_the_peak_stays_within_a_budget_that_the_per_sample_gradients_exceed(bui
         assert peak_bytes(lambda: run(budget), device) <= budget
 
 
+def test_kept_graphs_make_room_for_a_basis_and_come_back():
+    def runs_of_a_product():
+        runs.clear()
+        assert_near(hessian @ vector, expected)
+        return len(runs)
+
+    runs, model = [], Net(lambda m, x: runs.append(1) or m.body(x), body=mlp(inputs=400))
+    data = [classification(4, inputs=400) for _ in range(3)]
+    vector = torch.randn(sum(p.numel() for p in model.parameters()), dtype=torch.float64)
+    roomy, hessian = (
+        camber.Hessian(camber.Objective(model, nn.CrossEntropyLoss(), data, memory=memory))
+        for memory in (None, 40 * vector.nbytes)
+    )
+    expected, values = roomy @ vector, camber.eigh(roomy, 2).values
+    assert runs_of_a_product() == len(data)
+    assert runs_of_a_product() == 0
+    assert_near(camber.eigh(hessian, 2).values, values)
+    assert len(runs) > 10 * len(data)
+    assert runs_of_a_product() == len(data)
+    assert runs_of_a_product() == 0
+
+
 @given(st.integers(400, 6000), st.integers(1, 6))
 def test_the_gram_matrix_is_the_same_however_many_samples_are_held(memory, first):
     problem = Problem(mlp(), nn.CrossEntropyLoss(), classification())

@@ -2,6 +2,9 @@
 
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -11,6 +14,8 @@ import psutil
 from camber.base.errors import CamberError
 
 _ALWAYS_FITS = 2**24  # asking the system costs more than allocating this much
+
+_claimed = ContextVar("claimed", default=0)
 
 
 def free_bytes(device: Any = None) -> int:
@@ -40,6 +45,20 @@ def _container_headroom() -> int:
     limit = Path("/sys/fs/cgroup/memory.max")
     text = limit.read_text().strip() if limit.exists() else ""
     return max(int(text) - psutil.Process().memory_info().rss, 0) if text.isdigit() else sys.maxsize
+
+
+@contextmanager
+def claiming(size: int) -> Iterator[None]:
+    """Tells the operators that are used meanwhile that `size` bytes of their budget are taken."""
+    token = _claimed.set(_claimed.get() + size)
+    try:
+        yield
+    finally:
+        _claimed.reset(token)
+
+
+def claimed_bytes() -> int:
+    return _claimed.get()
 
 
 def format_bytes(size: float) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
-from camber.base.memory import free_bytes
+from camber.base.memory import claimed_bytes, free_bytes
 from camber.objective.bilinear import BILINEAR
 from camber.objective.cutting import WORKING_FACTOR
 from camber.objective.evaluation import Piece
@@ -32,13 +32,14 @@ class GraphCache(Generic[Prepared]):
         self._versions: list[int] | None = None
         self._kept: list[_Entry[Prepared]] = []
         self._complete = False
+        self._claims = range(0)  # the bytes held by an algorithm that the kept graphs suit
 
     def __iter__(self) -> Iterator[Prepared]:
         """One pass. Call it within `sweep.run`."""
         self.fingerprint.require_unchanged()
         # A graph does not survive a write to a parameter, even of the same values.
         versions = [parameter._version for parameter in self.sweep.objective.model.parameters()]
-        if versions != self._versions:
+        if versions != self._versions or claimed_bytes() not in self._claims:
             self._kept, self._versions = [], None
             yield from self._first_pass()
             self._versions = versions
@@ -55,11 +56,13 @@ class GraphCache(Generic[Prepared]):
     def _first_pass(self) -> Iterator[Prepared]:
         sweep, data = self.sweep, self.sweep.objective.data
         kept: list[_Entry[Prepared]] = []
-        room, complete = self._room(), True
+        room, complete, claimed = self._room(), True, claimed_bytes()
+        spare = room
         for piece in sweep.pieces():
             index = piece.batch_index
             room -= _KEPT_FACTOR * piece.graph_bytes
-            if complete and room < WORKING_FACTOR * sweep.largest_piece + data.held_bytes:
+            spare = room - WORKING_FACTOR * sweep.largest_piece - data.held_bytes
+            if complete and spare < claimed:
                 complete, kept = False, [entry for entry in kept if entry.batch_index < index]
             if data.overflowed:  # a loader that is read again may start with other batches
                 complete, kept = False, []
@@ -69,6 +72,7 @@ class GraphCache(Generic[Prepared]):
             yield prepared
             del piece, prepared
         self._kept, self._complete = kept, complete
+        self._claims = range(int(spare) + 1) if complete else range(claimed, claimed + 1)
 
     def _room(self) -> float:
         sweep = self.sweep

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from camber.base.errors import CamberError, InvalidArgument
-from camber.base.memory import require_fit
+from camber.base.memory import claiming, require_fit
 from camber.base.progress import progress_bar
 from camber.linalg.arrays import (
     convert,
@@ -68,6 +68,7 @@ class Products:
         self.seed: int = int(seed)
         self.count: int = 0
         self.expected: int | None = None
+        self._held_bytes: int = 0
         self._bar: Any = progress_bar(False, label, None, "product")
 
     def __enter__(self) -> "Products":
@@ -89,7 +90,8 @@ class Products:
         self._bar.update(count)
 
     def uncounted(self, operator: Operator, rows: Array) -> Array:
-        product = operator @ rows if rows.ndim == 1 else (operator @ rows.T).T
+        with claiming(self._held_bytes):
+            product = operator @ rows if rows.ndim == 1 else (operator @ rows.T).T
         product = self.array(detached(product))
         if not math.isfinite(float(self.xp.sum(product))):
             raise CamberError(
@@ -133,9 +135,11 @@ class Products:
         return (self.operator._memory or _DEFAULT_BUDGET) // self.vector_bytes
 
     def require_room(self, vectors: int, alternative: str) -> None:
+        """Refuses so many vectors, or has the operator leave room for them."""
+        self._held_bytes = vectors * self.vector_bytes
         require_fit(
             f"{self.label}, with {vectors:,} vectors of {self.size:,} entries,",
-            vectors * self.vector_bytes,
+            self._held_bytes,
             alternative,
             device=self.device,
             budget=self.operator._memory,

@@ -46,6 +46,9 @@ class EigenvalueReducer(FactorReducer):
         if self.factors is None and super().conclude(tally):
             self._structured = dict(sites_by_name(self.sums))
             self.factors, self.sums = super().result(tally), {}
+            for block in self.factors.parts:  # now, while no graph takes memory
+                if block.run.name in self._structured:
+                    block.eigenbases()
             return False
         return self.factors is not None
 
