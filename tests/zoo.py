@@ -141,6 +141,14 @@ def lstm():
 
 
 @problem
+def encoded_prompt():
+    def run(self, x):
+        return x @ self.encoder(self.prompt).T
+
+    return classifier(Net(run, encoder=nn.GRUCell(1, 2), prompt=torch.randn(3, 1)), real(2))
+
+
+@problem
 def routed_experts():
     def run(self, x):
         tokens = x.flatten(0, 1)

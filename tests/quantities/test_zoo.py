@@ -100,7 +100,10 @@ def test_square_root_and_kronecker_blocks(name):
 
 
 @every_problem
-def test_explain_names_the_general_path(name):
+def test_explain_names_the_general_path(name, device):
+    unfused = {"encoded_prompt"} if device.type == "cpu" else set()  # a GPU's cell has rules
     explanation = camber.explain(zoo.make(name).objective())
-    assert all(path.fast for path in explanation.values()) == (name not in zoo.GENERAL_PATH)
+    assert all(path.fast for path in explanation.values()) == (
+        name not in zoo.GENERAL_PATH | unfused
+    )
     assert all(parameter in repr(explanation) for parameter in explanation)
