@@ -20,10 +20,8 @@ def short_sequences():
 
 
 def wide_kernels():
-    body = nn.Conv2d(16, 32, 7, padding=3)
-    return Net(lambda m, x: m.body(x).mean((2, 3))[:, :4], body=body), torch.randn(
-        SAMPLES, 16, 3, 3
-    )
+    model = Net(lambda m, x: m.body(x).mean((2, 3))[:, :4], body=nn.Conv2d(16, 32, 7, padding=3))
+    return model, torch.randn(SAMPLES, 16, 3, 3)
 
 
 def normalised_weight():

@@ -1,7 +1,6 @@
 """What the curvature operators share: the sum over the data, blocks and mini-batches."""
 
 import copy
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from camber.linalg.operator import Operator
 from camber.objective import allocation
 from camber.objective.data import Data
 from camber.objective.evaluation import Piece
+from camber.objective.precision import first_not_finite
 from camber.objective.ranks import Sums, Tally
 from camber.objective.second_order import Tensors
 from camber.objective.sweep import Sweep
@@ -58,7 +58,7 @@ class RunningSum:
 
 
 def require_finite(product: Tensor, argument: Tensor, name: str) -> Tensor:
-    if not math.isfinite(product.sum()) and not bool(product.isfinite().all()):
+    if first_not_finite([(name, product)]) is not None:
         if not bool(argument.isfinite().all()):
             raise CamberError("The vector holds NaN or infinity.")
         raise CamberError(

@@ -22,7 +22,7 @@ def chunks_within(memory: int) -> Iterator[None]:
         _affordable.reset(token)
 
 
-def chunk_entries(like: Tensor, *, cached: bool = False) -> int:
+def chunk_entries(like: Tensor, *, cached: bool) -> int:
     """The size of a chunk: enough for fast kernels or, if `cached`, what stays in a CPU's cache."""
     best = 2**23 if cached and like.is_cpu else 2**26
     return min(best, _affordable.get()) // like.element_size()

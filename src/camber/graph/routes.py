@@ -18,6 +18,7 @@ from camber.objective.experiments import remember
 from camber.objective.nodes import (
     RESHAPES,
     Node,
+    behind,
     is_complex,
     is_custom,
     kind,
@@ -212,4 +213,4 @@ class Router:
         routed = (
             s for node in self.graph for s in routed_inputs(self.graph, node, self.piece.samples)
         )
-        return reachable(routed, lambda node: (source for source, _ in self.graph[node]))
+        return behind(self.graph, routed)

@@ -19,8 +19,8 @@ from torch.autograd.graph import get_gradient_edge
 
 from camber.base.errors import CamberError
 from camber.objective.isolation import replaced_values
-from camber.objective.nodes import Graph, Node, gradients, is_custom, kind, reachable, walk
-from camber.objective.precision import coarsest, noise_like, widened
+from camber.objective.nodes import Graph, Node, behind, gradients, is_custom, kind, walk
+from camber.objective.precision import coarsest, inner_product, noise_like, widened
 from camber.objective.replay import Replay, held_tensors, run_backward
 
 _PASS_THROUGH = "BackwardHookFunction"
@@ -58,10 +58,6 @@ def _tolerance(eps: float) -> float:
     return min(10 * eps ** (1 / 3), 0.25)
 
 
-def _inner(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
-    return sum(float((widened(a) * b.detach()).sum()) for a, b in zip(first, second, strict=True))
-
-
 def check_custom_functions(
     graph: Graph, rerun: Callable[[], Tensor] | None, leaves: Sequence[Tensor]
 ) -> None:
@@ -76,12 +72,13 @@ def check_custom_functions(
         _check_cotangent(node)
     if rerun is None or not nodes:
         return
-    eps = torch.finfo(coarsest(_behind(graph, nodes))).eps
+    eps = torch.finfo(coarsest(behind(graph, nodes))).eps
     generator = torch.Generator().manual_seed(1)
     steps = [noise_like(x, generator) * _typical(x) * eps ** (1 / 3) / 4 for x in leaves]
     ups, downs = (_moved(rerun, leaves, steps, sign, nodes) for sign in (1, -1))
     for node, (above, held_above), (below, held_below) in zip(nodes, ups, downs, strict=True):
-        result, replay = run_backward(node, _cotangents(node)), Replay(node, _cotangents(node))
+        cotangents = _cotangents(node)
+        result, replay = run_backward(node, cotangents), Replay(node, cotangents)
         if not above.shape == result.shape == below.shape:
             raise _refusal(node, _CHANGING)
         change = _smooth_change(above, result, below)
@@ -103,13 +100,9 @@ def check_existing_functions(graph: Graph, variables: Sequence[Tensor]) -> None:
         _check_cotangent(node)
         if len(_constants(node)) > sum(source is None for source, _ in node.next_functions):
             raise _refusal(node, _INTERMEDIATE)
-        behind = _behind(graph, [source for source, _ in node.next_functions])
-        if any(get_gradient_edge(x).node in behind for x in variables if x.requires_grad):
+        earlier = behind(graph, [source for source, _ in node.next_functions])
+        if any(get_gradient_edge(x).node in earlier for x in variables if x.requires_grad):
             _check_saved_variables(node, Replay(node, _cotangents(node)))
-
-
-def _behind(graph: Graph, nodes: Sequence[Node]) -> set[Node]:
-    return reachable(nodes, lambda node: (source for source, _ in graph[node]))
 
 
 def _check_cotangent(node: Node) -> None:
@@ -119,7 +112,7 @@ def _check_cotangent(node: Node) -> None:
     if any(kind(inner) == "Error" for inner in walk(result)):
         raise _refusal(node, "it is marked once_differentiable")
     inputs = [source for source, _ in node.next_functions if source is not None]
-    along, size = _inner(gradients([result], live, [result.detach()]), live), _size(result)
+    along, size = inner_product(gradients([result], live, [result.detach()]), live), _size(result)
     if abs(along - size) > _tolerance(torch.finfo(coarsest([node, *inputs])).eps) * size:
         raise _refusal(node, "autograd cannot follow the cotangent through its backward")
 
@@ -146,7 +139,7 @@ def _compare(
     eps: float,
 ) -> None:
     """Whether autograd foretells the `change` of a backward's `result` over these `steps`."""
-    predicted, size = _inner(gradients([result], leaves, [change]), steps), _size(change)
+    predicted, size = inner_product(gradients([result], leaves, [change]), steps), _size(change)
     floor = float((4 * eps * result.detach() * change).abs().sum())
     if abs(predicted - size) > _tolerance(eps) * size + floor:
         raise _refusal(

@@ -22,7 +22,6 @@ class Plan:
     survey: Survey
     channels_last: bool = False
     coupling: str | None = None
-    weighed: bool = True
 
 
 def even_cuts(samples: int, largest: int) -> tuple[slice, ...]:
@@ -78,5 +77,4 @@ def plan(
         survey,
         restride and experiments.suits_channels_last(min(window, 4)),
         experiments.coupling(window) if per_sample and not survey.scalar else None,
-        survey.weighed or survey.scalar,
     )

@@ -73,6 +73,11 @@ def reachable(starts: Iterable[Node], following: Callable[[Node], Iterable[Node]
     return found
 
 
+def behind(graph: Graph, nodes: Iterable[Node]) -> set[Node]:
+    """These nodes, and all that their inputs come from."""
+    return reachable(nodes, lambda node: (source for source, _ in graph[node]))
+
+
 @cache
 def _saved_fields(cls: Any, names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(f"_saved_{name}" for name in names if hasattr(cls, f"_saved_{name}"))

@@ -19,6 +19,11 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor if tensor.element_size() >= 4 else tensor.float()
 
 
+def inner_product(first: Iterable[Tensor], second: Iterable[Tensor]) -> float:
+    """Of two vectors that come in matching parts, in float32 at least."""
+    return sum(float((widened(a) * b.detach()).sum()) for a, b in zip(first, second, strict=True))
+
+
 def coarsest(nodes: Iterable[Node]) -> torch.dtype:
     """The least precise type that they give. A model may cast on its own, as with autocast."""
     dtypes = {output.dtype for node in nodes for output in node._input_metadata}

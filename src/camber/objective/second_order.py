@@ -8,7 +8,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from camber.base.errors import CamberError
 from camber.objective.nodes import pull_back
-from camber.objective.precision import noise_like, widened
+from camber.objective.precision import inner_product, noise_like
 
 Tensors = dict[str, Tensor]
 
@@ -47,7 +47,7 @@ def check_symmetry(
         return {name: torch.zeros_like(x) if part is None else part for (name, x), part in parts}
 
     def inner(first: Tensors, second: Tensors) -> float:
-        return sum(float((widened(first[name]) * second[name]).sum()) for name in first)
+        return inner_product(first.values(), second.values())
 
     generator = torch.Generator().manual_seed(0)
     u = {name: noise_like(parameter, generator) for name, parameter in parameters.items()}

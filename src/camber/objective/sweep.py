@@ -193,9 +193,9 @@ class Sweep(Evaluator):
         """How to run a batch, and whether an unknown loss has been checked on it."""
         options = {"per_sample": self.per_sample, "whole": self.whole}
         plan = cutting.plan(self, experiments, self._weighting, **options)
-        samples = experiments.samples
+        samples, survey = experiments.samples, plan.survey
         # The loss must add up along this very cut. Its output is small: it is put together.
-        if len(plan.cuts) == 1 or plan.weighed or self.objective.loss is None:
+        if len(plan.cuts) == 1 or survey.weighed or survey.scalar or self.objective.loss is None:
             return plan, False
         runs = []
         for cut in plan.cuts:
@@ -208,7 +208,7 @@ class Sweep(Evaluator):
             if self._weighting.check(whole, plan.cuts, alone=self._is_alone()):
                 return plan, True
         cause = "its loss is not the sum of its parts"
-        cutting.require_room_uncut(self, samples, plan.survey.sample_bytes, cause)
+        cutting.require_room_uncut(self, samples, survey.sample_bytes, cause)
         return replace(plan, cuts=(slice(0, samples),)), joined is not None
 
     def _evaluate(self, batch: Batch, index: int, plan: Plan, part: int) -> Piece:

@@ -119,7 +119,9 @@ def _inner(first: SampleGradient, second: SampleGradient) -> Tensor:
         return one.gradients @ other.gradients.T
     if isinstance(one, Outer) and isinstance(other, Outer) and one.place == other.place:
         pairs = one.left.shape[:3].numel() * other.left.shape[:2].numel()
-        if one.gram_cost * other.positions <= 1 and pairs <= chunk_entries(first.like):
+        if one.gram_cost * other.positions <= 1 and pairs <= chunk_entries(
+            first.like, cached=False
+        ):
             pattern = "ntgo,msgo->gntms"
             lefts = torch.einsum(pattern, one.left, other.left)
             rights = torch.einsum(pattern, one.right[EVERY], other.right[EVERY])

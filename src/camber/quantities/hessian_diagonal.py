@@ -36,7 +36,7 @@ _ESTIMATES = (
 
 def _unit_vectors(like: Tensor, step: int) -> Iterator[tuple[Tensor, Tensor]]:
     """The flat positions and the (k, *like.shape) unit vectors, `step` at a time."""
-    step = max(min(step, chunk_entries(like) // max(like.numel(), 1)), 1)
+    step = max(min(step, chunk_entries(like, cached=False) // max(like.numel(), 1)), 1)
     for entries in torch.arange(like.numel(), device=like.device).split(step):
         units = like.new_zeros(len(entries), like.numel()).scatter_(1, entries[:, None], 1)
         yield entries, units.view(-1, *like.shape)
