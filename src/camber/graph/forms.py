@@ -10,8 +10,11 @@ from torch import Tensor
 from camber.graph.chunking import chunks
 from camber.graph.place import Place
 from camber.graph.row_sums import outer_products, squared_norms, summed_squares
+from camber.objective import onednn
 
 EVERY = slice(None)
+
+_WORTH_TRANSPOSING = 512  # multiplications for each entry that is moved
 
 
 class Form:
@@ -28,7 +31,7 @@ class Form:
         self.place, self._compute, self.scratch = place, compute, scratch
 
     def explicit(self, samples: slice) -> Tensor:
-        """(n, …) with the place's entries. The caller may overwrite it."""
+        """(n, …) with the place's entries, in any layout. The caller may overwrite it."""
         return self._compute(samples)
 
     @property
@@ -106,8 +109,34 @@ class Inputs:
 
     def times(self, left: Tensor, samples: slice) -> Tensor:
         """The (n, G, O, I) products of (n, G, O, T) with these samples' inputs."""
+        if self._suits_onednn(left) and self._has_few_shapes:
+            products = onednn.products_by_sample(self.by_entry(samples), left[:, 0].mT)
+            return products.permute(1, 2, 0)[:, None]
         right = self[samples].transpose(1, 2)
         return left * right if self.shape[1] == 1 else left @ right
+
+    def _suits_onednn(self, left: Tensor) -> bool:
+        samples, groups, outputs, positions = left.shape
+        return (
+            groups == 1
+            and onednn.pays(outputs, positions, self.shape[3], count=samples)
+            and outputs * self.entries_each >= _WORTH_TRANSPOSING * self.source_entries
+            and onednn.accepts(left)
+        )
+
+    @property
+    def _has_few_shapes(self) -> bool:
+        return onednn.rounded(self.shape[1]) == self.shape[1]
+
+    def by_entry(self, samples: slice) -> Tensor:
+        """The inputs of a single group as (I, n, T)."""
+        inputs = self[samples][:, :, 0]
+        return inputs.flatten(0, 1).T.contiguous().unflatten(1, inputs.shape[:2])
+
+    @property
+    def source_entries(self) -> int:
+        """What each sample's inputs are made from."""
+        return self.entries_each
 
     def working_entries(self, outputs: int) -> int:
         """What `times` copies for each sample."""

@@ -5,8 +5,12 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from camber.graph.forms import EVERY, Inputs
+from camber.objective import onednn
+
+_POSITIONS_FOR_AN_OUTPUT = 4  # with more, making patches takes longer than multiplying them
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,20 @@ class Window:
         )
         return view.flip(list(range(axes + 2, 2 * axes + 2))) if self.transposed else view
 
+    def shifts(self, images: Tensor) -> Tensor:
+        """(…kernel, channels, n, …positions) for a plain convolution.
+
+        One axis is taken at a time, from the last, so that the largest copies move long runs.
+        """
+        shifted = images.transpose(0, 1).contiguous()
+        if any(self.padding):
+            shifted = F.pad(shifted, [pad for pad in reversed(self.padding) for _ in range(2)])
+        for axis in range(-1, -len(self.kernel) - 1, -1):
+            gap = self.dilation[axis]
+            windows = shifted.unfold(axis, gap * (self.kernel[axis] - 1) + 1, self.stride[axis])
+            shifted = windows[..., ::gap].movedim(-1, 0).contiguous()
+        return shifted
+
 
 class Patches(Inputs):
     """The patches of (N, F, channels, …) images, F for each sample.
@@ -74,23 +92,44 @@ class Patches(Inputs):
     alone, of I / k entries for a kernel of height k.
     """
 
+    _has_few_shapes = True  # no more than oneDNN has compiled for the convolution itself
+
     def __init__(self, images: Tensor, window: Window) -> None:
         self.images, self.window, self.copies = images, window, True
         width = images.shape[2] // window.groups * math.prod(window.kernel)
         rows = images.shape[1] * math.prod(window.positions)
         self.shape = (len(images), rows, window.groups, width)
         self._kept: Tensor | None = None
+        self._kept_by_entry: dict[range, Tensor] = {}
 
     def keep(self) -> None:
-        """Makes all patches when some are first needed, and holds them."""
+        """Holds the patches once they are made, in the layout that was last asked for."""
         self.copies = False
 
     def __getitem__(self, samples: slice) -> Tensor:
         if self.copies:
             return self._make(samples)
         if self._kept is None:
+            self._kept_by_entry = {}
             self._kept = self._make(EVERY)
         return self._kept[samples]
+
+    def by_entry(self, samples: slice) -> Tensor:
+        chosen, kept = range(self.shape[0])[samples], self._kept_by_entry
+        if chosen in kept:
+            return kept[chosen]
+        shifts = self.window.shifts(self.images[samples].flatten(0, 1))
+        found = shifts.view(self.shape[3], len(chosen), self.shape[1])
+        if not self.copies and sum(map(len, kept)) + len(chosen) <= self.shape[0]:
+            self._kept, kept[chosen] = None, found
+        return found
+
+    @property
+    def source_entries(self) -> int:
+        return self.images.shape[1:].numel()
+
+    def _suits_onednn(self, left: Tensor) -> bool:
+        return not self.window.transposed and super()._suits_onednn(left)
 
     def _make(self, samples: slice) -> Tensor:
         return self.window.slide(self.images[samples].flatten(0, 1)).reshape(-1, *self.shape[1:])
@@ -116,7 +155,26 @@ class Patches(Inputs):
         saving = self.window.kernel[0] if self._copy_dominates(outputs) else 1
         return super().working_entries(outputs) // saving
 
+    def _needs_no_patches(self, left: Tensor) -> bool:
+        """Whether oneDNN's convolution serves. It copies its result, which must be small."""
+        (samples, groups, outputs, positions), channels = left.shape, self.images.shape[2]
+        return (
+            (groups, self.images.shape[1], len(self.window.kernel)) == (1, 1, 2)
+            and onednn.pays(outputs, channels, self.entries_each // channels, count=samples)
+            and positions >= _POSITIONS_FOR_AN_OUTPUT * outputs
+            and not self.window.transposed
+            and onednn.accepts(left)
+        )
+
     def times(self, left: Tensor, samples: slice) -> Tensor:
+        if self._needs_no_patches(left):
+            window = self.window
+            cotangents = left[:, 0].unflatten(2, window.positions)
+            settings = (window.kernel, window.stride, window.padding, window.dilation)
+            found = onednn.kernel_gradients_by_sample(
+                cotangents, self.images[samples, 0], *settings
+            )
+            return found.flatten(2)[:, None]
         if not self._copy_dominates(left.shape[2]):
             return super().times(left, samples)
         lines, height, count = self.lines(samples), self.window.kernel[0], self.shape[1]

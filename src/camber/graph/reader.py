@@ -15,7 +15,7 @@ from camber.graph.place import Place, stand_in
 from camber.graph.routes import Direct, Route, Router, Through
 from camber.graph.sample_gradient import SampleGradient
 from camber.objective.evaluation import Piece
-from camber.objective.nodes import Node, output_shape, pull_back, pull_back_many
+from camber.objective.nodes import Node, output_shape, pull_back, pull_back_many, run_node
 
 _SMALL = 2**26  # bytes that are not worth saving
 
@@ -172,8 +172,7 @@ def _pull_through(step: Through, shared: SampleGradient, samples: slice) -> Tens
     expected = step.node._input_metadata[0]
 
     def backward(cotangent: Tensor) -> Tensor:
-        results = step.node(cotangent.to(expected.device, expected.dtype))
-        result = results[step.position] if isinstance(results, tuple) else results
+        result = run_node(step.node, cotangent.to(expected.device, expected.dtype))[step.position]
         return (result.to_dense() if result.is_sparse else result).sum_to_size(step.place.size)
 
     with torch.no_grad(), warnings.catch_warnings():

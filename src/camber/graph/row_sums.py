@@ -5,11 +5,21 @@ import math
 import torch
 from torch import Tensor
 
+from camber.objective import onednn
+
 _MANY_ROWS, _SMALL_PRODUCT, _STRETCHES = 4096, 2**16, 8
 
 
+def _is_transposed(rows: Tensor) -> bool:
+    """A sum is fast only if its result is in the order of its terms' memory."""
+    return rows.ndim > 2 and rows.stride(-2) == 1 < rows.stride(-1)
+
+
 def squared_norms(rows: Tensor) -> Tensor:
-    """Of the rows of a matrix. A long row is summed in parts, which keeps float32 accurate."""
+    """Of (n, …) rows. A long row is summed in parts, which keeps float32 accurate."""
+    if _is_transposed(rows):
+        return torch.linalg.vector_norm(rows.mT, dim=-1).square_().flatten(1).sum(1)
+    rows = rows.reshape(len(rows), -1)
     if rows.shape[1] <= 1024 or not rows.is_cpu:  # an accelerator sums in a tree anyway
         return torch.linalg.vector_norm(rows, dim=1).square_()
     width = math.gcd(rows.shape[1], 1024)
@@ -19,15 +29,19 @@ def squared_norms(rows: Tensor) -> Tensor:
 
 
 def summed_rows(rows: Tensor, into: Tensor | None = None) -> Tensor:
-    """The sum of the rows of a matrix, added to `into` if that is given."""
+    """The sum of (n, …) rows, added to `into` if that is given."""
+    if _is_transposed(rows):
+        return summed_rows(rows.mT, None if into is None else into.mT).mT
     return rows.sum(0) if into is None else into.add_(rows[0] if len(rows) == 1 else rows.sum(0))
 
 
 def summed_squares(rows: Tensor, into: Tensor | None = None) -> Tensor:
     """`summed_rows` of the squared entries."""
-    if rows.shape[1] < 2**15 or not rows.is_cpu:
+    if _is_transposed(rows):
+        return summed_squares(rows.mT, None if into is None else into.mT).mT
+    if rows.shape[1:].numel() < 2**15 or not rows.is_cpu:
         return summed_rows(rows * rows, into)
-    into = rows.new_zeros(rows.shape[1]) if into is None else into
+    into = rows.new_zeros(rows.shape[1:]) if into is None else into
     for row in rows.unbind():  # one pass over each long row
         into.addcmul_(row, row)
     return into
@@ -41,7 +55,9 @@ def outer_products(left: Tensor, right: Tensor, into: Tensor | None = None) -> T
     """
     groups, outputs, inputs = *left.shape[-2:], right.shape[-1]
     rows = math.prod(left.shape[:-2])
-    if groups != 1:
+    if groups == 1 and onednn.pays(outputs, rows, inputs) and onednn.accepts(left, right):
+        product = onednn.outer_products(left.flatten(0, -2), right.flatten(0, -2))[None]
+    elif groups != 1:
         left, right = left.flatten(0, -3), right.flatten(0, -3)
         product = left.permute(1, 2, 0) @ right.transpose(0, 1)
     elif rows >= _MANY_ROWS and outputs * inputs <= _SMALL_PRODUCT and left.is_cpu:

@@ -119,14 +119,13 @@ class SampleGradient:
             gradients = self.form.explicit(samples)
             if target is not None:
                 target[samples] = gradients.reshape(target[samples].shape)
-            flat = gradients.reshape(len(gradients), -1)
             if TOTAL in names:
-                sums[TOTAL] = summed_rows(flat, sums.get(TOTAL))
+                sums[TOTAL] = summed_rows(gradients, sums.get(TOTAL))
             if NORMS in names:
-                norms.append(squared_norms(flat))
+                norms.append(squared_norms(gradients))
             if SQUARES in names:
-                sums[SQUARES] = summed_squares(flat, sums.get(SQUARES))
-            del gradients, flat  # the next chunk takes this memory, which is in the cache
+                sums[SQUARES] = summed_squares(gradients, sums.get(SQUARES))
+            del gradients  # the next chunk takes this memory, which is in the cache
         self._moments |= {name: self._in_shape(values) for name, values in sums.items()}
         if NORMS in names:
             self._moments[NORMS] = norms[0] if len(norms) == 1 else torch.cat(norms)

@@ -37,6 +37,12 @@ def is_custom(node: Node) -> bool:
     return function is not None and not function.__module__.startswith("camber.")
 
 
+def run_node(node: Node, cotangent: Tensor) -> tuple[Any, ...]:
+    """The gradients at the inputs of a node with one output, not yet summed over broadcasts."""
+    results = node.apply(cotangent) if hasattr(node, "_forward_cls") else node(cotangent)
+    return results if isinstance(results, tuple) else (results,)
+
+
 def is_complex(node: Node) -> bool:
     return any(output.dtype.is_complex for output in node._input_metadata)
 

@@ -13,7 +13,8 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from camber.objective import kernels
+from camber.objective import kernels, onednn
+from camber.objective.onednn_nodes import THROUGH_ONEDNN
 
 Substitutes = dict[Callable[..., Any], Callable[..., Any]]
 
@@ -66,8 +67,9 @@ def differentiable(*, twice: bool, extra: Substitutes | None = None) -> Iterator
         if twice:
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         stack.enter_context(_without_checkpoints())
-        table = _ALWAYS | (_FOR_SECOND_DERIVATIVES if twice else {}) | (extra or {})
-        stack.enter_context(Substitution(table))
+        table = _ALWAYS | (_FOR_SECOND_DERIVATIVES if twice else {})
+        table |= THROUGH_ONEDNN if onednn.is_preferred() else {}
+        stack.enter_context(Substitution(table | (extra or {})))
         yield
 
 

@@ -10,7 +10,7 @@ from camber.base.errors import CamberError, InvalidArgument
 from camber.graph.forms import Explicit, Form
 from camber.graph.place import Place
 from camber.graph.rules.base import RULES, Grouping, Use
-from camber.objective.nodes import Node, is_custom, kind
+from camber.objective.nodes import Node, kind, run_node
 from camber.objective.precision import uniform
 
 RowGradients = Callable[[Any, Tensor], Tensor]
@@ -38,8 +38,7 @@ class CustomUse(Use):
         """With random weights on the rows, so that each must be right and not just their sum."""
         weights = uniform((len(rows),), rows, torch.Generator().manual_seed(0))
         weighted = (cotangent.movedim(0, -1) * weights).movedim(-1, 0).to(cotangent)
-        results = self.node.apply(weighted) if is_custom(self.node) else self.node(weighted)
-        given = [g for g in (results if isinstance(results, tuple) else [results]) if g is not None]
+        given = [g for g in run_node(self.node, weighted) if g is not None]
         ours, size = (
             torch.tensordot(weights, rows, 1),
             torch.tensordot(weights, rows.abs(), 1).norm(),

@@ -14,6 +14,7 @@ from camber.graph.chunking import chunks
 from camber.graph.forms import Inputs
 from camber.graph.patches import Patches
 from camber.graph.row_sums import outer_products, summed_squares
+from camber.objective import onednn
 
 _TILE = 16  # a cache line of float32
 
@@ -32,8 +33,14 @@ def add_outer_products(total: Tensor, rows: Tensor) -> None:
     if total.ndim == 2:
         summed_squares(rows.flatten(1), total.view(-1))
         return
-    for start, stop in _bands(total):
-        outer_products(rows[..., start:], rows[..., start:stop], total[:, start:, start:stop])
+    bands, parts = list(_bands(total)), [rows]
+    suits_onednn = onednn.pays(len(rows), total.shape[1], bands[0][1]) and onednn.accepts(rows)
+    if suits_onednn and len(total) == 1 < len(bands):
+        count = onednn.rounded(len(rows))  # transposed once here, or else for each band
+        parts = [rows[:count, 0].T.contiguous().T[:, None], rows[count:]]
+    for part in filter(len, parts):
+        for start, stop in bands:
+            outer_products(part[..., start:], part[..., start:stop], total[:, start:, start:stop])
 
 
 def overlap_pays(inputs: Inputs) -> bool:
