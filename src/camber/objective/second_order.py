@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from camber.base.errors import CamberError
-from camber.objective.nodes import pull_back
+from camber.objective.nodes import pull_back, walk
+from camber.objective.pooling import channels_last_pooling
 from camber.objective.precision import inner_product, noise_like
 
 Tensors = dict[str, Tensor]
@@ -17,7 +18,8 @@ class GradientGraph:
     """The graph of a gradient, through which ⟨gradient, vector⟩ is differentiated."""
 
     def __init__(self, root: Tensor, cotangent: Tensor, parameters: Tensors) -> None:
-        found = pull_back([root], list(parameters.values()), [cotangent], create_graph=True)
+        with channels_last_pooling(walk(root)):
+            found = pull_back([root], list(parameters.values()), [cotangent], create_graph=True)
         self._devices = {name: parameter.device for name, parameter in parameters.items()}
         self.edges = {  # edges, so that the gradient's values are not held
             name: get_gradient_edge(gradient)
