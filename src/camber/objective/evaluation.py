@@ -1,7 +1,7 @@
 """Running the model and the loss on some samples."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -25,6 +25,7 @@ from camber.objective.losses.recognition import Recorder, is_bare, trace_rows
 from camber.objective.nodes import Graph, depends_on, walk
 from camber.objective.padding import noting_masks
 from camber.objective.precision import summing_dtype
+from camber.objective.reordering import pooling_first
 from camber.objective.substitutes import Substitutes, differentiable
 
 if TYPE_CHECKING:
@@ -174,7 +175,10 @@ class Evaluator:
         if self.objective.loss is None:
             extra |= recorder.substitutes()
         masks: list[Tensor] = []
-        with noting_masks(model, batch, masks) if self.finds_masks else ExitStack():
+        with (
+            noting_masks(model, batch, masks) if self.finds_masks else nullcontext(),
+            pooling_first(self.modules) if channels_last else nullcontext(),
+        ):
             (outputs, target), random, buffers = self.forward(batch, seed, extra)
         samples = batches.count_samples(batch, outputs) or batches.count_samples(outputs) or 1
         if self.objective.loss is None:
