@@ -132,6 +132,8 @@ class SampleGradient:
 
     def weighted_total(self, weights: Tensor | None) -> Tensor:
         """Σₙ wₙ gₙ."""
+        if weights is not None and self._awaits_a_look():
+            return self._total_beside_squares(weights)
         totals = []
         for form in self.forms:
             total = form.total(weights)
@@ -144,6 +146,21 @@ class SampleGradient:
             assert total is not None
             totals.append(form.place.expand(total, self.shape))
         return sum(totals[1:], totals[0])
+
+    def _awaits_a_look(self) -> bool:
+        is_explicit = isinstance(self.form, Outer) and self.form.positions > 1
+        return is_explicit and SQUARES in self.wanted and SQUARES not in self._moments
+
+    def _total_beside_squares(self, weights: Tensor) -> Tensor:
+        sums: dict[str, Tensor] = {}
+        for samples in self.parts():
+            gradients = self.form.explicit(samples)
+            sums[SQUARES] = summed_squares(gradients, sums.get(SQUARES))
+            gradients *= weights[samples, None, None, None]
+            sums[TOTAL] = summed_rows(gradients, sums.get(TOTAL))
+            del gradients
+        self._moments[SQUARES] = self._in_shape(sums[SQUARES])
+        return self._in_shape(sums[TOTAL])
 
     def centred_scatter(self) -> Tensor:
         """Σₙ (gₙ − ḡ)² from the centred gradients, where nothing cancels."""

@@ -16,11 +16,12 @@ from camber.objective.ranks import Sums
 from camber.objective.sweep import Sweep
 from camber.quantities import gram, hessian_diagonal, statistics  # noqa: F401 (they register)
 from camber.quantities.engine import feed
+from camber.quantities.gauss_newton import RootReducer
 from camber.quantities.kronecker import eigenvalues  # noqa: F401 (it registers)
 from camber.quantities.kronecker.factors import FactorReducer
-from camber.quantities.objective_values import GradientReducer
+from camber.quantities.objective_values import GradientReducer, RootGradientReducer
 from camber.quantities.reducer import REDUCERS, Job, Reducer
-from camber.quantities.sources import LossGradient
+from camber.quantities.sources import LossGradient, Roots, RootsAlongGradient
 
 
 def start_job(sweep: Sweep) -> Job:
@@ -74,9 +75,17 @@ def _prepare(sweep: Sweep, reducers: list[Reducer]) -> None:
     sources = {reducer.source for reducer in reducers if not reducer.twice}
     if sweep.objective.loss is None and sources - {None, LossGradient()}:
         refuse_curvature()
-    for reducer in reducers:
-        if isinstance(reducer, GradientReducer) and LossGradient() in sources:
-            reducer.source = LossGradient()
+    riders = [reducer for reducer in reducers if isinstance(reducer, GradientReducer)]
+    if LossGradient() in sources:
+        for rider in riders:
+            rider.source = LossGradient()
+    # SqrtGGN shows its columns, which must not depend on what is collected beside it.
+    elif riders and Roots() in sources and not any(isinstance(r, RootReducer) for r in reducers):
+        for index, reducer in enumerate(reducers):
+            if reducer in riders:
+                reducers[index] = RootGradientReducer(reducer.quantity, reducer.job)
+            elif reducer.source == Roots():
+                reducer.source = RootsAlongGradient()
 
 
 def _one_pass(sweep: Sweep, job: Job, reducers: list[Reducer]) -> None:

@@ -38,6 +38,8 @@ class DiagonalReducer(Reducer):
             self.store = SampleStore(
                 job, what, "Use fewer samples or `params`, or the summed diagonal."
             )
+        else:
+            self.wanted = frozenset({SQUARES})
         self.names: Collection[str] = job.parameters
         self.rows: dict[str, Tensor] = {}
         self._deferred: dict[tuple[str, ...], tuple[list[Outer | Shift], Tensor]] = {}

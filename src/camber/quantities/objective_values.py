@@ -10,8 +10,10 @@ from camber.graph.reader import Reader
 from camber.graph.sample_gradient import TOTAL
 from camber.objective.evaluation import Piece
 from camber.objective.nodes import gradients as gradients_of, pull_back
+from camber.objective.precision import coarsest
 from camber.objective.ranks import Tally
 from camber.quantities.reducer import Gradients, Job, Reducer, reduces
+from camber.quantities.sources import RootsAlongGradient
 
 
 @reduces(Loss)
@@ -52,15 +54,18 @@ class GradientReducer(Reducer):
 
     def begin(self, piece: Piece, reader: Callable[[], Reader]) -> Collection[str]:
         if self.source is None:
-            root, cotangent = piece.loss.start()
-            found = pull_back([root], list(self.job.parameters.values()), [cotangent])
-            seen = {cotangent.untyped_storage().data_ptr()}
-            for name, gradient in zip(self.job.parameters, found, strict=True):
-                if gradient is not None:  # autograd may give one tensor for two parameters
-                    memory = gradient.untyped_storage().data_ptr()
-                    self.accumulate(name, gradient.clone() if memory in seen else gradient)
-                    seen.add(memory)
+            self._add_plainly(piece)
         return self.job.parameters
+
+    def _add_plainly(self, piece: Piece) -> None:
+        root, cotangent = piece.loss.start()
+        found = pull_back([root], list(self.job.parameters.values()), [cotangent])
+        seen = {cotangent.untyped_storage().data_ptr()}
+        for name, gradient in zip(self.job.parameters, found, strict=True):
+            if gradient is not None:  # autograd may give one tensor for two parameters
+                memory = gradient.untyped_storage().data_ptr()
+                self.accumulate(name, gradient.clone() if memory in seen else gradient)
+                seen.add(memory)
 
     def add(self, piece: Piece, gradients: Gradients, sign: int) -> None:
         for name, gradient in gradients.items():
@@ -74,3 +79,25 @@ class GradientReducer(Reducer):
             for total, slope in zip(result.values(), slopes, strict=True):
                 total += slope.to(total.device)
         return result
+
+
+class RootGradientReducer(GradientReducer):
+    """Takes the gradient from the first column of a root, on the pieces where that holds it."""
+
+    source, wanted, first = RootsAlongGradient(), frozenset(), True
+    _weights: Tensor | None = None
+
+    def begin(self, piece: Piece, reader: Callable[[], Reader]) -> Collection[str]:
+        is_exact = not (piece.coupling or piece.loss.bypass) and coarsest(piece.graph).itemsize >= 4
+        pays = is_exact and not reader().router.general
+        self._weights = piece.loss.gradient_weights() if pays else None
+        if self._weights is not None:
+            return self.job.parameters
+        self._add_plainly(piece)
+        return ()
+
+    def add(self, piece: Piece, gradients: Gradients, sign: int) -> None:
+        if self._weights is not None:
+            weights, self._weights = self._weights.to(self.job.like), None
+            for name, gradient in gradients.items():
+                self.accumulate(name, gradient.weighted_total(weights))

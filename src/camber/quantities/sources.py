@@ -41,6 +41,14 @@ class Roots(Source):
 
 
 @dataclass(frozen=True)
+class RootsAlongGradient(Roots):
+    """A root whose first column also gives the gradient, which saves that its backward pass."""
+
+    def columns(self, piece: Piece) -> Iterator[Column]:
+        return piece.loss.roots_along_gradient()
+
+
+@dataclass(frozen=True)
 class Draws(Source):
     """Monte-Carlo columns: those of `GGN(objective, samples)`."""
 

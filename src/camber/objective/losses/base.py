@@ -58,6 +58,14 @@ class BatchLoss(ABC):
     def roots(self) -> Iterator[Column]:
         """Columns that give the loss Hessian exactly."""
 
+    def roots_along_gradient(self) -> Iterator[Column]:
+        """Other such columns, which start with the one that `gradient_weights` is for."""
+        return self.roots()
+
+    def gradient_weights(self) -> Tensor | None:
+        """(N,) the multiple of that column that each sample's gradient is, if it is one."""
+        return None
+
     @abstractmethod
     def root_count(self) -> int:
         """How many columns `roots` gives at most."""

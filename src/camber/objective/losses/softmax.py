@@ -16,6 +16,8 @@ from camber.objective.losses.base import Column, KnownLoss, signed_roots
 from camber.objective.losses.links import log_probabilities
 from camber.objective.precision import uniform, widened
 
+_HOPELESS = 1e-12  # a target's probability below which its column nears underflow
+
 
 class _Gradient(torch.autograd.Function):
     """The loss gradient as a function of the logits, with the closed-form Hessian as derivative."""
@@ -136,17 +138,45 @@ class CrossEntropy(KnownLoss):
     def curved(self) -> Tensor:
         return self.scale != 0
 
-    def factors(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """The LDLᵀ factors of diag p − ppᵀ (Tanabe and Sagae 1992)."""
+    def factors(self, order: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+        """The LDLᵀ factors of diag p − ppᵀ (Tanabe and Sagae 1992).
+
+        Args:
+            order: (R, T, C) the pivots, in a permutation that is its own inverse.
+        """
         p = self.probabilities
-        tails = p.flip(-1).cumsum(-1).flip(-1).clamp_(min=torch.finfo(p.dtype).tiny)
-        scales = (self.scale[..., None] * p).div_(tails)[..., :-1].mul_(tails[..., 1:])
+        pivots = p if order is None else p.gather(-1, order)
+        places = torch.arange(p.shape[-1], device=p.device) if order is None else order
+        tails = pivots.flip(-1).cumsum(-1).flip(-1).clamp_(min=torch.finfo(p.dtype).tiny)
+        scales = (self.scale[..., None] * pivots).div_(tails)[..., :-1].mul_(tails[..., 1:])
         divisors = tails.neg_()
         for j in range(self.rank()):
-            vectors = p / divisors[..., j + 1 : j + 2]
-            vectors[..., :j] = 0
-            vectors[..., j] = 1
+            vectors = torch.where(places > j, p / divisors[..., j + 1 : j + 2], places == j)
             yield scales[..., j], vectors
+
+    @cached_property
+    def _target_first(self) -> Tensor | None:
+        """(R, T, C) the classes, with the target y and the first one swapped.
+
+        The first factor is then parallel to p − e_y. That helps where a sample has one such term.
+        """
+        if self._spread_mass is not None or self.turn_count() != 1:
+            return None
+        classes = torch.arange(self.output.shape[1], device=self.target.device)
+        order = classes.repeat(*self.target.shape, 1).scatter_(-1, self.target[..., None], 0)
+        order[..., 0] = self.target
+        return order
+
+    def roots_along_gradient(self) -> Iterator[Column]:
+        return self.columns(self.factors(self._target_first))
+
+    def gradient_weights(self) -> Tensor | None:
+        if self._target_first is None or not self.rank():
+            return None
+        p = self.probabilities.gather(-1, self._target_first)
+        if not bool(((p[..., 0] > _HOPELESS) & (self.scale >= 0)).all()):
+            return None
+        return self.sum_by_sample((self.scale * p[..., 1:].sum(-1) / p[..., 0]).sqrt_().neg_())
 
     def draws(self, count: int, generator: torch.Generator) -> Iterator[Column]:
         """The gradients at labels drawn from p."""
@@ -182,3 +212,4 @@ class NegativeLogLikelihood(CrossEntropy):
 
     gradient = KnownLoss.gradient
     start = KnownLoss.start
+    gradient_weights = KnownLoss.gradient_weights
