@@ -8,6 +8,7 @@ from hypothesis import given, settings, strategies as st
 from torch import nn
 
 import camber
+from camber.graph import reader
 from tests import zoo
 from tests.reference import Problem, assert_near, classification, flat, mlp
 
@@ -26,11 +27,12 @@ def test_the_zoo(name):
 
 
 @pytest.mark.parametrize(("classes", "passes"), [(2, 1), (5, 4)])
-def test_it_takes_no_pass_of_its_own(classes, passes):
+def test_it_takes_no_pass_of_its_own(classes, passes, monkeypatch):
     def watch(module, inputs, output):
         if output.requires_grad:
             output.register_hook(seen.append)
 
+    monkeypatch.setattr(reader, "_MOST_COLUMNS", 1)
     model, seen = mlp(outputs=classes), []
     model[1].register_forward_hook(watch)
     objective = camber.Objective(model, nn.CrossEntropyLoss(), classification(classes=classes))

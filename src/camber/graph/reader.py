@@ -1,9 +1,10 @@
-"""Turns a cotangent of the output into per-sample gradients, with one backward pass."""
+"""Turns cotangents of the output into per-sample gradients."""
 
 import warnings
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -14,10 +15,20 @@ from camber.graph.ownership import Ownership, rows_first
 from camber.graph.place import Place, stand_in
 from camber.graph.routes import Direct, Route, Router, Through
 from camber.graph.sample_gradient import SampleGradient
+from camber.objective.cutting import CACHE_BYTES
 from camber.objective.evaluation import Piece
-from camber.objective.nodes import Node, output_shape, pull_back, pull_back_many, run_node
+from camber.objective.losses.base import Column
+from camber.objective.nodes import (
+    Node,
+    output_shape,
+    pull_back_each,
+    pull_back_many,
+    run_node,
+    runs_python,
+)
 
 _SMALL = 2**26  # bytes that are not worth saving
+_MOST_COLUMNS = 32
 
 
 @dataclass
@@ -80,14 +91,40 @@ class Reader:
         worthwhile = min(max(2 * self.piece.graph_bytes, _SMALL // 4), self.memory)
         self._allowance.entries = self._allowance.entries or worthwhile // self.like.element_size()
 
-    def read(self, cotangent: Tensor, names: Collection[str]) -> dict[str, SampleGradient]:
-        """For those of `names` that the output depends on."""
+    @cached_property
+    def columns_at_once(self) -> int:
+        """As many as stay in the cache. A small graph is faster with several in each pass."""
+        piece = self.piece
+        if not piece.graph_bytes or any(map(runs_python, piece.graph)):
+            return 1
+        return max(min(self.vectors_at_once(), CACHE_BYTES // piece.graph_bytes, _MOST_COLUMNS), 1)
+
+    def read(
+        self, columns: Iterator[Column], names: Collection[str], at_once: int
+    ) -> Iterator[tuple[int, dict[str, SampleGradient]]]:
+        """Each column's sign, and its gradients of those `names` that the output depends on."""
         routes = {name: route for name, route in self.router.routes.items() if name in names}
         nodes = list({step.node: None for route in routes.values() for step in direct_uses(route)})
         edges = [GradientEdge(node, 0) for node in nodes]
-        reached = dict(
-            zip(nodes, pull_back([self.piece.loss.output], edges, [cotangent]), strict=True)
-        )
+        while some := list(islice(columns, at_once)):
+            found = pull_back_each(self.piece.loss.output, edges, [column for _, column in some])
+            while some:
+                (sign, cotangent), reached = (
+                    some.pop(0),
+                    dict(zip(nodes, found.pop(0), strict=True)),
+                )
+                gradients = self._gradients(routes, reached, cotangent, names)
+                del cotangent, reached
+                yield sign, gradients
+                gradients.clear()  # so that they are gone before the next pass
+
+    def _gradients(
+        self,
+        routes: dict[str, Route],
+        reached: dict[Node, Tensor | None],
+        cotangent: Tensor,
+        names: Collection[str],
+    ) -> dict[str, SampleGradient]:
         with torch.no_grad():
             uses = {name: self.forms(route, reached) for name, route in routes.items()}
         if general := [name for name in self.router.general if name in names]:

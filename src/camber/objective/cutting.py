@@ -11,7 +11,7 @@ from camber.objective.weighting import Weighting
 WORKING_FACTOR = 4
 """A piece at work (cotangents, a second graph, temporaries) takes this many times its graph."""
 
-_CACHE_BYTES = 24 * 2**20  # a graph of this size stays in a CPU's last-level cache
+CACHE_BYTES = 24 * 2**20  # a graph of this size stays in a CPU's last-level cache
 _BYTES_FOR_A_TENSOR = 700_000  # of graph, to make the fixed work for one more parameter worthwhile
 _WORTH_RESTRIDING = 2**22
 
@@ -59,7 +59,7 @@ def plan(
     tuned = evaluator.device.type == "cpu" and not (survey.random or survey.scalar or whole)
     if tuned and survey.weighed:
         shared = sum(leaf.nbytes for leaf in evaluator.leaves)  # each piece pays for these again
-        best = max(_CACHE_BYTES + _BYTES_FOR_A_TENSOR * len(evaluator.leaves), 6 * shared)
+        best = max(CACHE_BYTES + _BYTES_FOR_A_TENSOR * len(evaluator.leaves), 6 * shared)
         size = min(size, max(best // (survey.sample_bytes + 1), 8))
     if size < samples:
         if whole:

@@ -37,9 +37,13 @@ def is_custom(node: Node) -> bool:
     return function is not None and not function.__module__.startswith("camber.")
 
 
+def runs_python(node: Node) -> bool:
+    return hasattr(node, "_forward_cls")
+
+
 def run_node(node: Node, cotangent: Tensor) -> tuple[Any, ...]:
     """The gradients at the inputs of a node with one output, not yet summed over broadcasts."""
-    results = node.apply(cotangent) if hasattr(node, "_forward_cls") else node(cotangent)
+    results = node.apply(cotangent) if runs_python(node) else node(cotangent)
     return results if isinstance(results, tuple) else (results,)
 
 
@@ -168,3 +172,13 @@ def pull_back_many(
             pass  # some backward cannot be batched; a true failure recurs in the loop below
     rows = [pull_back(outputs, inputs, [c[i] for c in cotangents]) for i in range(count)]
     return [None if c[0] is None else torch.stack(c) for c in zip(*rows, strict=True)]
+
+
+def pull_back_each(
+    output: Tensor, inputs: Sequence[Any], cotangents: Sequence[Tensor]
+) -> list[list[Tensor | None]]:
+    """`pull_back` for each cotangent, in one pass."""
+    if len(cotangents) == 1:
+        return [pull_back([output], inputs, cotangents)]
+    found = pull_back_many([output], inputs, [torch.stack(list(cotangents))])
+    return [[None if g is None else g[i] for g in found] for i in range(len(cotangents))]

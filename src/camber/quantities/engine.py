@@ -50,22 +50,20 @@ def _feed_columns(
 ) -> None:
     wanted = Counter(moment for reducer in reducers for moment in reducer.wanted)
     count, started = source.count(piece), 0.0
+    at_once = reader.columns_at_once if count > 1 else 1
     # Where no target counts there is no column, but the inputs still enter Kronecker factors.
     columns = source.columns(piece) if count else [(1, torch.zeros_like(piece.loss.output))]
     with progress_bar(
         job.progress if count > _MANY_COLUMNS else False, "columns", count, "pass"
     ) as bar:
-        for done, (sign, cotangent) in enumerate(columns):
-            gradients = reader.read(cotangent, names)
-            del cotangent
+        for done, (sign, gradients) in enumerate(reader.read(iter(columns), names, at_once)):
             for gradient in gradients.values():
                 gradient.wanted = wanted
             with torch.no_grad():
                 for reducer in reducers:
                     reducer.add(piece, gradients, sign)
-            del gradients
             if done == 0:  # the first column also pays for what the others reuse
                 started = time.perf_counter()
-            elif done == 2 and isinstance(source, Roots) and count > _MANY_COLUMNS:
+            elif done == 2 * at_once and isinstance(source, Roots) and count > _MANY_COLUMNS:
                 job.forecast(piece, started, done, count, _MONTE_CARLO)
             bar.update(1)
