@@ -1,4 +1,6 @@
-"""Operations whose second derivative PyTorch lacks or gets wrong."""
+"""Operations with a derivative that PyTorch lacks or gets wrong."""
+
+import copy
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import camber
+from camber.objective import cutting
 from tests import zoo
 from tests.reference import Net, Problem, assert_near, classification, flat, mlp
 
@@ -63,6 +66,23 @@ def test_fused_attention_in_a_computed_loss(kernel, mask, dtype, tolerance):
     found = product(dtype, getattr(SDPBackend, f"{kernel}_ATTENTION"))
     for actual, expected in zip(found, product(torch.float64, SDPBackend.MATH), strict=True):
         assert_near(actual, expected, tolerance)
+
+
+@pytest.mark.parametrize("stride", [2, (1, 2), (3, 1)], ids=str)
+@pytest.mark.parametrize("channels", [3, 12])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_strided_pointwise_convolution_on_few_channels(stride, channels, layout, monkeypatch):
+    monkeypatch.setattr(cutting, "_WORTH_RESTRIDING", 0)
+    layers = nn.Conv2d(channels, 4, 1, stride), nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    model, x, y = nn.Sequential(*layers), torch.randn(32, channels, 18, 18), torch.arange(32) % 4
+    exact = Problem(copy.deepcopy(model).double(), nn.CrossEntropyLoss(), (x.double(), y))
+    batch = x.contiguous(memory_format=layout), y
+    objective = camber.Objective(model.to(memory_format=layout), exact.loss, batch)
+    vector = torch.randn(len(exact.gradient()))
+    assert_near(flat(camber.collect(objective, camber.Gradient())), exact.gradient(), 1e-4)
+    found = camber.collect(objective, camber.SampleGradients())
+    assert_near(flat(found, 1), exact.sample_gradients, 1e-4)
+    assert_near(camber.Hessian(objective) @ vector, exact.hessian_times(vector.double()), 1e-4)
 
 
 def test_an_operation_without_a_second_derivative_is_named():

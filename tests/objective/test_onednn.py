@@ -145,7 +145,8 @@ def test_a_backward_pass_computes_only_what_is_asked_for(monkeypatch):
 def test_a_frozen_layer_does_not_hold_its_inputs():
     layer, x = nn.Linear(4, 5).requires_grad_(False), torch.randn(6, 4, requires_grad=True)
     with differentiable(twice=False):
-        (node,) = twins(layer(x))
+        output = layer(x)
+    (node,) = twins(output)
     assert (kind(node), node._saved_mat1) == ("Addmm", None)
 
 
@@ -274,7 +275,8 @@ def test_convolutions(kernel, axes, positions_for_an_output, monkeypatch):
         calls.clear()
         problem = Problem(model, nn.CrossEntropyLoss(), (x.double(), torch.randint(4, (5,))))
         assert_right_in_float32(problem, 4, 1)
-        assert calls or head.in_features == channels[1]  # one position needs no product
+        is_trivial = head.in_features == channels[1] or window[0] == (1, 1)  # in size, or in kernel
+        assert calls or is_trivial
 
     check()
 

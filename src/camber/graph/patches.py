@@ -163,6 +163,7 @@ class Patches(Inputs):
             and onednn.pays(outputs, channels, self.entries_each // channels, count=samples)
             and positions >= _POSITIONS_FOR_AN_OUTPUT * outputs
             and not self.window.transposed
+            and self.window.kernel != (1, 1)  # see `kernels.convolution`
             and onednn.accepts(left)
         )
 

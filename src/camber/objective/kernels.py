@@ -1,9 +1,9 @@
-"""Plain formulas for the operations whose second derivative PyTorch lacks or gets wrong.
+"""Plain formulas for the operations with a derivative that PyTorch lacks or gets wrong.
 
 Each has the signature of the function that it stands in for.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,11 +11,35 @@ from torch import Tensor
 from torch.nn import functional as F
 
 _IMPOSSIBLE = -1e30  # a log-probability of -inf would give NaN derivatives
+_REGISTER = 16  # channels in the widest
 
 
 def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     """The fused kernel's second derivative is wrong, with no error."""
     return v * (g / torch.norm_except_dim(v, 2, dim))
+
+
+def convolution(
+    convolve: Callable[..., Tensor],
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Takes the stride out of a 1 × 1 kernel on a few channels.
+
+    With it, and channels-last, oneDNN's weight gradient is wrong or hangs (its issue 6035).
+    """
+    axes = weight.ndim - 2
+    if input.is_cpu and weight.shape[2:].numel() == 1 and weight.shape[1] < _REGISTER:
+        steps, pads = (list(x) if isinstance(x, list | tuple) else [x] for x in (stride, padding))
+        if max(steps) > 1 and len(steps) in (1, axes) and set(pads) <= {0, "valid"}:
+            picks = [slice(None, None, step) for step in steps * (axes // len(steps))]
+            input, stride = input[(slice(None),) * (input.ndim - axes) + tuple(picks)], 1
+    return convolve(input, weight, bias, stride, padding, dilation, groups)
 
 
 def embedding(

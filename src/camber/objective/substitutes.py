@@ -69,7 +69,10 @@ def differentiable(*, twice: bool, extra: Substitutes | None = None) -> Iterator
         stack.enter_context(_without_checkpoints())
         table = _ALWAYS | (_FOR_SECOND_DERIVATIVES if twice else {})
         table |= THROUGH_ONEDNN if onednn.is_preferred() else {}
-        stack.enter_context(Substitution(table | (extra or {})))
+        table |= extra or {}
+        for convolve in (torch.conv1d, torch.conv2d, torch.conv3d):
+            table[convolve] = partial(kernels.convolution, table.get(convolve, convolve))
+        stack.enter_context(Substitution(table))
         yield
 
 
