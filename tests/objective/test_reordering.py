@@ -16,7 +16,9 @@ def stage(inplace=False, **pooling):
 
 
 def rectified_width(output):
-    (width,) = (output_shape(node)[-1] for node in walk(output) if kind(node) == "Relu")
+    (width,) = (
+        output_shape(node)[-1] for node in walk(output) if kind(node) in ("Relu", "Threshold")
+    )
     return width
 
 
@@ -53,6 +55,22 @@ def test_an_input_that_is_rectified_in_place_stays_so():
     with pooling_first([model]):
         model(images)
     assert images.min() == 0
+
+
+@pytest.mark.parametrize("start", [0, 1])
+def test_later_code_may_write_where_it_could_before(start):
+    def gradient():
+        hidden = images * 2
+        output = model(hidden)
+        output += 1
+        if start:  # a convolution saves its input, and a ReLU does not
+            hidden += 1
+        return torch.autograd.grad(output.square().sum() + hidden.sum(), images)[0]
+
+    model, images = stage()[start:], torch.randn(4, 2, 7, 7, requires_grad=True)
+    with pooling_first([model]):
+        found = gradient()
+    assert_near(found, gradient(), 1e-6)
 
 
 def test_slices_and_indices_keep_their_meaning():

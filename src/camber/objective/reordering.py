@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
@@ -23,25 +24,29 @@ def _has_hooks(module: nn.Module) -> bool:
     return any(getattr(module, name) or getattr(torch_module, f"_global{name}") for name in _HOOKS)
 
 
-def _may_swap(before: nn.Module | None, relu: nn.Module, pool: nn.Module) -> bool:
-    if not (_is_plain(relu, nn.ReLU) and _is_plain(pool, nn.MaxPool2d)):
-        return False
-    if _has_hooks(relu) or _has_hooks(pool) or pool.return_indices or pool.dilation != 1:
-        return False
-    # A ReLU in place also changes its input, which must then be nobody else's.
-    return not relu.inplace or (
-        before is not None
-        and _is_plain(before, nn.Conv2d, nn.BatchNorm2d)
-        and not _has_hooks(before)
+def _is_stage(layers: list[Any]) -> bool:
+    """Whether they start with a layer whose output is nobody else's, a ReLU and max pooling."""
+    classes = (nn.Conv2d, nn.BatchNorm2d), (nn.ReLU,), (nn.MaxPool2d,)
+    return (
+        len(layers) >= len(classes)
+        and all(
+            _is_plain(x, *allowed) and not _has_hooks(x)
+            for x, allowed in zip(layers, classes, strict=False)
+        )
+        and not layers[2].return_indices
+        and layers[2].dilation == 1  # or else a window may hold nothing but padding
     )
 
 
 def _forward(container: Any, input: Tensor) -> Tensor:
-    layers, before = list(container), None
+    layers = list(container)
     while layers:
-        swaps = len(layers) > 1 and _may_swap(before, *layers[:2])
-        before = layers.pop(1 if swaps else 0)
-        input = before(input)
+        if _is_stage(layers):
+            first, _, pool, *layers = layers
+            # Unlike `relu`, this does not save its result, which later code may write to.
+            input = torch.threshold(pool(first(input)), 0, 0)
+        else:
+            input = layers.pop(0)(input)
     return input
 
 
