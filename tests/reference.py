@@ -3,6 +3,7 @@
 import copy
 from dataclasses import dataclass, field
 from functools import cached_property
+from unittest import mock
 
 import torch
 from torch import nn
@@ -44,6 +45,14 @@ def flat(result, leading=0):
 def assert_near(actual, expected, tolerance=1e-9):
     assert actual.shape == expected.shape
     assert (actual.double() - expected.double()).norm() <= tolerance * expected.double().norm()
+
+
+def backward_passes(objective, *quantities):
+    """The number of cotangents in each pass of a repeated `collect`."""
+    camber.collect(objective, *quantities)  # the first call also runs experiments
+    with mock.patch("torch.autograd.grad", wraps=torch.autograd.grad) as grad:
+        camber.collect(objective, *quantities)
+    return [len(args[2][0]) if kw["is_grads_batched"] else 1 for args, kw in grad.call_args_list]
 
 
 @dataclass

@@ -1,42 +1,43 @@
 """Several columns in one backward pass."""
 
 import pytest
-import torch
 from torch import nn
+from torch.nn import functional as F
 
 import camber
 from camber.graph import reader
 from tests import zoo
-from tests.reference import Net, Problem, assert_near, classification, flat, mlp
+from tests.reference import Net, Problem, assert_near, backward_passes, classification, flat, mlp
 
 
-def watched(hook, classes):
-    def run(self, x):
-        hidden = self.body[:2](x)
-        if hidden.requires_grad:
-            hidden.register_hook(hook)
-        return self.body[2](hidden)
-
-    model = Net(run, body=mlp(outputs=classes))
-    return Problem(model, nn.CrossEntropyLoss(), classification(classes=classes))
-
-
-@pytest.mark.parametrize(("classes", "passes"), [(10, 1), (34, 2), (70, 3)])
+@pytest.mark.parametrize(("classes", "passes"), [(10, [9]), (34, [32, 1]), (70, [32, 32, 5])])
 def test_a_small_graph_takes_many_columns_at_once(classes, passes):
-    seen = []
-    problem = watched(lambda cotangent: seen.append(None), classes)
-    expected = problem.ggn.diagonal()
-    for _ in range(2):  # the first call also runs experiments
-        seen.clear()
-        assert_near(flat(camber.collect(problem.objective(), camber.DiagGGN())), expected)
-    assert len(seen) == passes
-
-
-def test_a_backward_that_cannot_be_batched():
-    problem = watched(
-        lambda cotangent: torch.tensor(cotangent.tolist()).to(cotangent) * 0 + cotangent, 5
-    )
+    problem = Problem(mlp(outputs=classes), nn.CrossEntropyLoss(), classification(classes=classes))
+    assert backward_passes(problem.objective(), camber.DiagGGN()) == passes
     assert_near(flat(camber.collect(problem.objective(), camber.DiagGGN())), problem.ggn.diagonal())
+
+
+@pytest.mark.parametrize("where", ["model", "loss"])
+@pytest.mark.parametrize(
+    "watch",
+    [
+        lambda x: x.retain_grad(),
+        lambda x: x.register_hook(lambda cotangent: cotangent.data),
+        lambda x: x.grad_fn.register_hook(lambda inputs, outputs: None),
+    ],
+)
+def test_hooks_get_plain_tensors(watch, where):
+    def watched(x, here):
+        if here == where and x.requires_grad:
+            watch(x)
+        return x
+
+    def loss(output, target):
+        return F.cross_entropy(watched(output, "loss"), target)
+
+    model = Net(lambda self, x: self.body[2](watched(self.body[:2](x), "model")), body=mlp())
+    objective = camber.Objective(model, loss, classification())
+    assert set(backward_passes(objective, camber.DiagGGN())) == {1}
 
 
 @pytest.mark.parametrize("name", zoo.PROBLEMS)

@@ -6,11 +6,11 @@ import pytest
 import torch
 from hypothesis import given, settings, strategies as st
 from torch import nn
+from torch.nn import functional as F
 
 import camber
-from camber.graph import reader
 from tests import zoo
-from tests.reference import Problem, assert_near, classification, flat, mlp
+from tests.reference import Net, Problem, assert_near, backward_passes, classification, flat, mlp
 
 
 @pytest.mark.parametrize("name", zoo.PROBLEMS)
@@ -26,20 +26,43 @@ def test_the_zoo(name):
         assert_near(kflr.to_dense(), camber.collect(objective, camber.KFLR()).to_dense())
 
 
-@pytest.mark.parametrize(("classes", "passes"), [(2, 1), (5, 4)])
-def test_it_takes_no_pass_of_its_own(classes, passes, monkeypatch):
-    def watch(module, inputs, output):
-        if output.requires_grad:
-            output.register_hook(seen.append)
+@pytest.mark.parametrize("classes", [2, 5])
+def test_it_takes_no_pass_of_its_own(classes):
+    objective = camber.Objective(
+        mlp(outputs=classes), nn.CrossEntropyLoss(), classification(classes=classes)
+    )
+    passes = backward_passes(objective, camber.Gradient(), camber.DiagGGN())
+    assert passes == [classes - 1]
 
-    monkeypatch.setattr(reader, "_MOST_COLUMNS", 1)
-    model, seen = mlp(outputs=classes), []
-    model[1].register_forward_hook(watch)
-    objective = camber.Objective(model, nn.CrossEntropyLoss(), classification(classes=classes))
-    for _ in range(2):  # the first call also runs experiments
-        seen.clear()
-        camber.collect(objective, camber.Gradient(), camber.DiagGGN())
-    assert len(seen) == passes
+
+class Normalised(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return F.normalize(cotangent)
+
+
+def hook_on_the_tensor(x):
+    if x.requires_grad:
+        x.register_hook(F.normalize)
+    return x
+
+
+def hook_on_the_node(x):
+    if x.requires_grad:
+        x.grad_fn.register_prehook(lambda cotangents: (F.normalize(cotangents[0]),))
+    return x
+
+
+@pytest.mark.parametrize("normalise", [Normalised.apply, hook_on_the_tensor, hook_on_the_node])
+def test_a_backward_that_is_not_linear(normalise):
+    model = Net(lambda self, x: self.body[2](normalise(self.body[:2](x))), body=mlp())
+    problem = Problem(model, nn.CrossEntropyLoss(reduction="sum"), classification())
+    gradient, _ = camber.collect(problem.objective(), camber.Gradient(), camber.DiagGGN())
+    assert_near(flat(gradient), problem.gradient())
 
 
 @settings(max_examples=40)
@@ -54,7 +77,7 @@ def test_float32_at_any_confidence(margin, weights, smoothing, ignored):
     x, y = torch.randn(6, 3).double(), torch.tensor([0, 1, 2, 0, 0, 1])
     model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3, bias=False)).double()
     with torch.no_grad():
-        wanted = x + margin * nn.functional.one_hot(y)
+        wanted = x + margin * F.one_hot(y)
         x = torch.linalg.solve(model[0].weight, torch.linalg.solve(model[1].weight, wanted.T)).T
         model[0].bias.zero_()
     weight = weights and torch.tensor(weights).double()

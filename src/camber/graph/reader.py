@@ -95,28 +95,29 @@ class Reader:
     def columns_at_once(self) -> int:
         """As many as stay in the cache. A small graph is faster with several in each pass."""
         piece = self.piece
-        if not piece.graph_bytes or any(map(runs_python, piece.graph)):
-            return 1
+        if not piece.graph_bytes or piece.hooked or any(map(runs_python, piece.graph)):
+            return 1  # Python code would be handed batched tensors
         return max(min(self.vectors_at_once(), CACHE_BYTES // piece.graph_bytes, _MOST_COLUMNS), 1)
 
     def read(
         self, columns: Iterator[Column], names: Collection[str], at_once: int
     ) -> Iterator[tuple[int, dict[str, SampleGradient]]]:
-        """Each column's sign, and its gradients of those `names` that the output depends on."""
+        """Each column's sign, and its gradients of those `names` that the output depends on.
+
+        They are emptied when the next are asked for, so that one pass is in memory at a time.
+        """
         routes = {name: route for name, route in self.router.routes.items() if name in names}
         nodes = list({step.node: None for route in routes.values() for step in direct_uses(route)})
         edges = [GradientEdge(node, 0) for node in nodes]
         while some := list(islice(columns, at_once)):
             found = pull_back_each(self.piece.loss.output, edges, [column for _, column in some])
             while some:
-                (sign, cotangent), reached = (
-                    some.pop(0),
-                    dict(zip(nodes, found.pop(0), strict=True)),
-                )
+                sign, cotangent = some.pop(0)
+                reached = dict(zip(nodes, found.pop(0), strict=True))
                 gradients = self._gradients(routes, reached, cotangent, names)
                 del cotangent, reached
                 yield sign, gradients
-                gradients.clear()  # so that they are gone before the next pass
+                gradients.clear()
 
     def _gradients(
         self,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -31,6 +31,9 @@ from camber.objective.substitutes import Substitutes, differentiable
 if TYPE_CHECKING:
     from camber.objective.objective import Objective
 
+# A graph does not show its hooks. Every way to add one starts with one of these.
+_HOOKING = Tensor.register_hook, Tensor.retain_grad, vars(torch._C.TensorBase)["grad_fn"].__get__
+
 
 @dataclass
 class Piece:
@@ -40,6 +43,7 @@ class Piece:
         outputs: What `forward` gave the loss.
         weighed: Whether the loss's reduction and weight are settled.
         random: Whether the model drew random numbers.
+        hooked: Whether the user's code may have put hooks on the graph.
         masks: The (N, T) attention masks, if the job asked for them.
         offset: The position of the first sample in this rank's data.
         batch_index: Which batch the samples come from.
@@ -61,6 +65,7 @@ class Piece:
     coupling: str | None = None
     facts: dict[Any, Any] = field(default_factory=dict)
     buffers: Buffers | None = None
+    hooked: bool = True
 
     @property
     def samples(self) -> int:
@@ -122,7 +127,7 @@ class Evaluator:
         self.like = torch.empty(0, dtype=self.dtype, device=self.device)
         roots = [m for m in (objective.model, objective.loss) if isinstance(m, nn.Module)]
         self.modules = list({id(m): m for root in roots for m in root.modules()}.values())
-        self._takes_derivatives = False
+        self._takes_derivatives = self._hooks = False
         kind = self.device.type
         self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
@@ -168,6 +173,7 @@ class Evaluator:
     def _piece(self, batch: Batch, seed: int, channels_last: bool) -> Piece:
         recorder, model = Recorder(), self.objective.model
         extra = with_channels_last(self.kernels) if channels_last else dict(self.kernels)
+        extra |= {function: partial(self._note_hook, function) for function in _HOOKING}
         if self._takes_derivatives:
             extra[F.layer_norm] = unfused_layer_norm
         else:
@@ -186,8 +192,12 @@ class Evaluator:
         else:
             loss, weighed = self.loss_of(outputs, target, samples, seed)
         piece = Piece(loss, outputs, batch, seed, channels_last, weighed, random, masks)
-        piece.buffers = buffers
+        piece.buffers, piece.hooked = buffers, self._hooks
         return piece
+
+    def _note_hook(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        self._hooks = True
+        return function(*args, **kwargs)
 
     def _buffers(self) -> Buffers | None:
         if not self.objective.is_step:
@@ -215,6 +225,7 @@ class Evaluator:
                 stack.enter_context(differentiable(twice=True))
             stack.enter_context(recorder)
             value = loss(outputs, target)
+        self._hooks |= not recorder.called.isdisjoint(_HOOKING)
         if not isinstance(value, Tensor) or value.numel() != 1:
             found = (
                 f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__

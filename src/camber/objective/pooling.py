@@ -49,6 +49,7 @@ def channels_last_pooling(graph: Graph) -> Iterator[None]:
             if kind(node) == "MaxPool2DWithIndices":
                 handle = node.register_hook(partial(_record, node))
                 stack.callback(handle.remove)
-                if len(handle.hooks_dict_ref()) > 1:  # the user's own may change the gradient
+                # Only a handle shows a node's hooks. Another one may change what `value` is.
+                if len(handle.hooks_dict_ref()) > 1:
                     handle.remove()
         yield
