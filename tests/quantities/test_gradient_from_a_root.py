@@ -91,12 +91,13 @@ def test_float32_at_any_confidence(margin, weights, smoothing, ignored):
         assert_near(flat(found[0]), Problem(model, loss, (x, y)).gradient(), 1e-3)
 
 
-def test_coupled_samples_keep_their_exact_gradient():
+def test_coupled_samples_keep_their_gradient_and_their_approximation():
     model = nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Tanh(), nn.Linear(5, 3)).double()
     problem = Problem(model, nn.CrossEntropyLoss(), classification())
     objective = problem.objective(coupled="approximate")
-    gradient, _ = camber.collect(objective, camber.Gradient(), camber.DiagGGN())
+    gradient, diagonal = camber.collect(objective, camber.Gradient(), camber.DiagGGN())
     assert_near(flat(gradient), problem.gradient())
+    assert_near(flat(diagonal), flat(camber.collect(objective, camber.DiagGGN())))
 
 
 def test_the_square_root_does_not_depend_on_its_company():

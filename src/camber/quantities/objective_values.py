@@ -9,8 +9,7 @@ from camber.base.quantities import Gradient, Loss, SampleLosses
 from camber.graph.reader import Reader
 from camber.graph.sample_gradient import TOTAL
 from camber.objective.evaluation import Piece
-from camber.objective.nodes import gradients as gradients_of, is_custom, pull_back
-from camber.objective.precision import coarsest
+from camber.objective.nodes import gradients as gradients_of, pull_back
 from camber.objective.ranks import Tally
 from camber.quantities.reducer import Gradients, Job, Reducer, reduces
 from camber.quantities.sources import RootsAlongGradient
@@ -88,10 +87,7 @@ class RootGradientReducer(GradientReducer):
     _weights: Tensor | None = None
 
     def begin(self, piece: Piece, reader: Callable[[], Reader]) -> Collection[str]:
-        # Scaling a sample's cotangent must scale its gradient, and not make it underflow.
-        is_linear = not (piece.hooked or any(map(is_custom, piece.graph)))
-        is_exact = is_linear and not (piece.coupling or piece.loss.bypass)
-        pays = is_exact and coarsest(piece.graph).itemsize >= 4 and not reader().router.general
+        pays = RootsAlongGradient.suits(piece) and not reader().router.general
         self._weights = piece.loss.gradient_weights() if pays else None
         if self._weights is not None:
             return self.job.parameters
