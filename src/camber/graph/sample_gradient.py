@@ -95,7 +95,7 @@ class SampleGradient:
                 form.left[:, 0, :, :, None], form.right[slice(None)][:, 0, :, None], out=target
             )
         else:
-            self._look(set(self.wanted) - set(self._moments), target)
+            self._moments |= self._look(set(self.wanted) - set(self._moments), target)
 
     def _find_moments(self, names: set[str]) -> None:
         form, missing = self.form, names - set(self._moments)
@@ -109,31 +109,38 @@ class SampleGradient:
         if missing == {TOTAL}:
             self._moments[TOTAL] = self.weighted_total(None)
         elif missing:
-            self._look(missing, None)
+            self._moments |= self._look(missing)
 
-    def _look(self, names: set[str], target: Tensor | None) -> None:
-        """One pass over the explicit gradients."""
+    def _look(
+        self, names: set[str], target: Tensor | None = None, weights: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """These moments from one pass over the explicit gradients. `weights` are the total's."""
         sums: dict[str, Tensor] = {}
         norms = []
         for samples in self.parts():
             gradients = self.form.explicit(samples)
             if target is not None:
                 target[samples] = gradients.reshape(target[samples].shape)
-            if TOTAL in names:
-                sums[TOTAL] = summed_rows(gradients, sums.get(TOTAL))
             if NORMS in names:
                 norms.append(squared_norms(gradients))
             if SQUARES in names:
                 sums[SQUARES] = summed_squares(gradients, sums.get(SQUARES))
+            if weights is not None:
+                gradients *= weights[samples].view(-1, *[1] * (gradients.ndim - 1))
+            if TOTAL in names:
+                sums[TOTAL] = summed_rows(gradients, sums.get(TOTAL))
             del gradients  # the next chunk takes this memory, which is in the cache
-        self._moments |= {name: self._in_shape(values) for name, values in sums.items()}
+        found = {name: self._in_shape(values) for name, values in sums.items()}
         if NORMS in names:
-            self._moments[NORMS] = norms[0] if len(norms) == 1 else torch.cat(norms)
+            found[NORMS] = norms[0] if len(norms) == 1 else torch.cat(norms)
+        return found
 
     def weighted_total(self, weights: Tensor | None) -> Tensor:
         """Σₙ wₙ gₙ."""
         if weights is not None and self._awaits_a_look():
-            return self._total_beside_squares(weights)
+            found = self._look({SQUARES, TOTAL}, weights=weights)
+            self._moments[SQUARES] = found[SQUARES]
+            return found[TOTAL]
         totals = []
         for form in self.forms:
             total = form.total(weights)
@@ -150,17 +157,6 @@ class SampleGradient:
     def _awaits_a_look(self) -> bool:
         is_explicit = isinstance(self.form, Outer) and self.form.positions > 1
         return is_explicit and SQUARES in self.wanted and SQUARES not in self._moments
-
-    def _total_beside_squares(self, weights: Tensor) -> Tensor:
-        sums: dict[str, Tensor] = {}
-        for samples in self.parts():
-            gradients = self.form.explicit(samples)
-            sums[SQUARES] = summed_squares(gradients, sums.get(SQUARES))
-            gradients *= weights[samples, None, None, None]
-            sums[TOTAL] = summed_rows(gradients, sums.get(TOTAL))
-            del gradients
-        self._moments[SQUARES] = self._in_shape(sums[SQUARES])
-        return self._in_shape(sums[TOTAL])
 
     def centred_scatter(self) -> Tensor:
         """Σₙ (gₙ − ḡ)² from the centred gradients, where nothing cancels."""

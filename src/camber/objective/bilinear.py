@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from camber.objective.kernels import per_axis
 from camber.objective.nodes import Graph
 from camber.objective.substitutes import Substitutes
 
@@ -160,10 +161,7 @@ def _convolve(
 ) -> Tensor:
     if isinstance(padding, str) or input.ndim != weight.ndim or not _is_plain(input, weight, bias):
         return function(input, weight, bias, stride, padding, dilation, groups)
-    lists = (
-        [value] if isinstance(value, int) else list(value) for value in (stride, padding, dilation)
-    )
-    stride, padding, dilation = (values * ((weight.ndim - 2) // len(values)) for values in lists)
+    stride, padding, dilation = (per_axis(x, weight.ndim - 2) for x in (stride, padding, dilation))
     return Bilinear.apply(input, weight, bias, _Convolution(stride, padding, dilation, groups))
 
 

@@ -22,9 +22,9 @@ from camber.objective.losses.general import GeneralLoss
 from camber.objective.losses.given import GivenLoss
 from camber.objective.losses.links import find_link
 from camber.objective.losses.recognition import Recorder, is_bare, trace_rows
-from camber.objective.nodes import Graph, depends_on, walk
+from camber.objective.nodes import Graph, depends_on, is_custom, walk
 from camber.objective.padding import noting_masks
-from camber.objective.precision import summing_dtype
+from camber.objective.precision import coarsest, summing_dtype
 from camber.objective.reordering import pooling_first
 from camber.objective.substitutes import Substitutes, differentiable
 
@@ -75,6 +75,13 @@ class Piece:
     def graph(self) -> Graph:
         """The nodes behind the output."""
         return walk(self.loss.output)
+
+    @cached_property
+    def scales_by_sample(self) -> bool:
+        """Whether scaling a sample's cotangent scales its gradient, with no underflow."""
+        is_linear = not (self.hooked or any(map(is_custom, self.graph)))
+        is_separate = not (self.coupling or self.loss.bypass)
+        return is_linear and is_separate and coarsest(self.graph).itemsize >= 4
 
     def generator(self) -> torch.Generator:
         """For Monte-Carlo draws: the same each time, and unrelated to the dropout masks."""

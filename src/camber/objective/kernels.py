@@ -1,6 +1,6 @@
 """Plain formulas for the operations with a derivative that PyTorch lacks or gets wrong.
 
-Each has the signature of the function that it stands in for.
+Each has the signature of the function that it stands in for, which `convolution` takes first.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,12 +11,18 @@ from torch import Tensor
 from torch.nn import functional as F
 
 _IMPOSSIBLE = -1e30  # a log-probability of -inf would give NaN derivatives
-_REGISTER = 16  # channels in the widest
+_REGISTER = 16  # float32 channels in an AVX-512 register
 
 
 def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     """The fused kernel's second derivative is wrong, with no error."""
     return v * (g / torch.norm_except_dim(v, 2, dim))
+
+
+def per_axis(setting: Any, axes: int) -> list[int]:
+    """A convolution's stride, padding or dilation, of which one value may stand for all axes."""
+    values = list(setting) if isinstance(setting, Sequence) else [setting]
+    return values * axes if len(values) == 1 else values
 
 
 def convolution(
@@ -35,10 +41,11 @@ def convolution(
     """
     axes = weight.ndim - 2
     if input.is_cpu and weight.shape[2:].numel() == 1 and weight.shape[1] < _REGISTER:
-        steps, pads = (list(x) if isinstance(x, list | tuple) else [x] for x in (stride, padding))
-        if max(steps) > 1 and len(steps) in (1, axes) and set(pads) <= {0, "valid"}:
-            picks = [slice(None, None, step) for step in steps * (axes // len(steps))]
-            input, stride = input[(slice(None),) * (input.ndim - axes) + tuple(picks)], 1
+        steps = per_axis(stride, axes)
+        is_unpadded = padding == "valid" or not any(per_axis(padding, axes))
+        if max(steps) > 1 and len(steps) == axes and is_unpadded:
+            picks = tuple(slice(None, None, step) for step in steps)
+            input, stride = input[(slice(None),) * (input.ndim - axes) + picks], 1
     return convolve(input, weight, bias, stride, padding, dilation, groups)
 
 

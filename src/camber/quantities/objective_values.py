@@ -87,7 +87,7 @@ class RootGradientReducer(GradientReducer):
     _weights: Tensor | None = None
 
     def begin(self, piece: Piece, reader: Callable[[], Reader]) -> Collection[str]:
-        pays = RootsAlongGradient.suits(piece) and not reader().router.general
+        pays = piece.scales_by_sample and not reader().router.general
         self._weights = piece.loss.gradient_weights() if pays else None
         if self._weights is not None:
             return self.job.parameters

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 
 from camber.objective.evaluation import Piece
 from camber.objective.losses.base import Column
-from camber.objective.nodes import is_custom
-from camber.objective.precision import coarsest
 
 
 @dataclass(frozen=True)
@@ -46,15 +44,8 @@ class Roots(Source):
 class RootsAlongGradient(Roots):
     """A root whose first column also gives the gradient, which saves that its backward pass."""
 
-    @staticmethod
-    def suits(piece: Piece) -> bool:
-        """Whether scaling a sample's cotangent scales its gradient, with no underflow."""
-        is_linear = not (piece.hooked or any(map(is_custom, piece.graph)))
-        is_separate = not (piece.coupling or piece.loss.bypass)
-        return is_linear and is_separate and coarsest(piece.graph).itemsize >= 4
-
     def columns(self, piece: Piece) -> Iterator[Column]:
-        return piece.loss.roots_along_gradient() if self.suits(piece) else piece.loss.roots()
+        return piece.loss.roots_along_gradient() if piece.scales_by_sample else piece.loss.roots()
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from camber.graph.forms import Outer
 from camber.graph.patches import Patches, Window
 from camber.graph.place import Place
 from camber.graph.rules.base import Grouping, Use, rule
+from camber.objective.kernels import per_axis
 from camber.objective.nodes import Node, output_shape
 
 
@@ -19,7 +20,7 @@ class Convolution(Use):
     def __init__(self, node: Node, weight: Tensor) -> None:
         axes, groups, transposed = weight.ndim - 2, node._saved_groups, node._saved_transposed
         settings = (node._saved_stride, node._saved_dilation, node._saved_padding)
-        stride, dilation, padding = (tuple(x) * (axes // len(x)) for x in settings)
+        stride, dilation, padding = (tuple(per_axis(x, axes)) for x in settings)
         kernel, positions = tuple(weight.shape[2:]), output_shape(node)[2:]
         self.window = Window(kernel, stride, dilation, padding, positions, groups, transposed)
         matrices = weight.unflatten(0, (groups, -1))
