@@ -66,6 +66,21 @@ def test_nothing_changes(call, failure):
     assert torch.equal(batch[0], data)
 
 
+@pytest.mark.parametrize("kind", [np.random.MT19937, np.random.Philox, np.random.PCG64])
+def test_numpy_goes_on_with_any_generator(kind):
+    problem = Problem(mlp(), nn.CrossEntropyLoss(), classification())
+    camber.collect(problem.objective(), camber.Gradient())
+    usual = np.random.get_bit_generator()
+    expected = np.random.RandomState(kind(1)).normal(size=4)  # they come in pairs
+    np.random.set_bit_generator(kind(1))
+    try:
+        first = np.random.normal()
+        camber.collect(problem.objective(), camber.Gradient())
+        assert [first, *np.random.normal(size=3)] == list(expected)
+    finally:
+        np.random.set_bit_generator(usual)
+
+
 def test_dropout_is_one_matrix_with_one_warning():
     model = nn.Sequential(nn.Linear(4, 5), nn.Dropout(), nn.Linear(5, 3)).double()
     problem = Problem(model, nn.CrossEntropyLoss(), classification())

@@ -4,7 +4,7 @@ import random
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -24,8 +24,13 @@ def mix_seed(*parts: int) -> int:
     return int(np.random.SeedSequence([part % 2**64 for part in parts]).generate_state(1)[0])
 
 
-def _accelerators(devices: Iterable[torch.device]) -> list[torch.device]:
-    return [device for device in devices if device.type not in ("cpu", "meta")]
+@cache
+def _is_accelerator(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta")
+
+
+def _accelerators(devices: Iterable[torch.device]) -> Iterator[torch.device]:
+    return filter(_is_accelerator, devices)
 
 
 def _torch_states(devices: Iterable[torch.device]) -> list[Tensor]:
@@ -45,7 +50,9 @@ def reseed(devices: Iterable[torch.device], seed: int) -> None:
 
 def has_drawn(devices: Sequence[torch.device], seed: int) -> bool:
     """Whether a number was drawn since `reseed`. It moves the generators itself."""
-    return _glimpse(devices) != _glimpse_after_reseed(tuple(devices), seed)
+    # One seed gives each kind of NumPy generator other numbers.
+    numpy_kind: Any = type(np.random.get_bit_generator())  # type: ignore[attr-defined]
+    return _glimpse(devices) != _glimpse_after_reseed(tuple(devices), seed, numpy_kind)
 
 
 def _glimpse(devices: Iterable[torch.device]) -> tuple[Any, ...]:
@@ -54,7 +61,9 @@ def _glimpse(devices: Iterable[torch.device]) -> tuple[Any, ...]:
 
 
 @lru_cache(maxsize=64)
-def _glimpse_after_reseed(devices: tuple[torch.device, ...], seed: int) -> tuple[Any, ...]:
+def _glimpse_after_reseed(
+    devices: tuple[torch.device, ...], seed: int, numpy_kind: type
+) -> tuple[Any, ...]:
     reseed(devices, seed)
     return _glimpse(devices)
 
@@ -64,6 +73,8 @@ def private_randomness(devices: Sequence[torch.device], seed: int | None) -> Ite
     """Draw from `seed`, and leave the global generators as they were."""
     (host, *others), python = _torch_states(devices), random.getstate()
     numpy: Any = np.random.get_state(legacy=False)
+    if "key" in numpy["state"]:  # NumPy reads an array back ten times slower than a list
+        numpy["state"]["key"] = numpy["state"]["key"].tolist()
     try:
         if seed is not None:
             reseed(devices, seed)
