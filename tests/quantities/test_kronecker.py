@@ -1,3 +1,6 @@
+import math
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import assume, given, settings, strategies as st
@@ -5,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import camber
+from camber.objective import allocation
 from tests import zoo
 from tests.reference import Net, Problem, assert_near, classification, flat, mlp
 
@@ -123,10 +127,32 @@ def test_a_convolutions_input_factor_is_the_mean_over_its_patches(
 
 
 @pytest.mark.parametrize("width", [255, 256, 1023, 1100, 2100])
-def test_factors_are_whole_at_any_number_of_bands(width):
-    model, x = nn.Linear(width, 3).double(), torch.randn(4, width).double()
-    objective = camber.Objective(model, nn.CrossEntropyLoss(), (x, torch.arange(4) % 3))
-    assert_near(camber.collect(objective, camber.KFAC()).blocks["weight"].factors[1], x.T @ x / 4)
+@pytest.mark.parametrize("rows", [4, 300, 520])
+def test_factors_are_whole_at_any_number_of_bands(width, rows):
+    model, (x, y) = nn.Linear(width, 3).double(), classification(rows, width)
+    found = camber.collect(camber.Objective(model, nn.CrossEntropyLoss(), (x, y)), camber.KFAC())
+    assert_near(found.blocks["weight"].factors[1], x.T @ x / rows)
+
+
+@given(
+    sizes=st.lists(st.sampled_from([1, 7, 60, 129, 151]), min_size=1, max_size=5),
+    memory=st.sampled_from([None, 3e6]),
+)
+@settings(max_examples=25)
+def test_rows_that_wait_for_a_product_are_all_counted(sizes, memory):
+    workspace = torch.empty(max(sizes), 300, dtype=torch.float64)  # each batch overwrites it
+
+    def run(self, x):
+        return self.layer(workspace[: len(x)].copy_(x))
+
+    x, y = (torch.randn(sum(sizes), 300, dtype=torch.float64) for _ in range(2))
+    model = Net(run, layer=nn.Linear(300, 300).double())
+    objective = Problem(model, nn.MSELoss(reduction="sum"), (x, y)).objective(*sizes, memory=memory)
+    with mock.patch.object(allocation, "empty", lambda like, shape: like.new_full(shape, math.nan)):
+        block = camber.collect(objective, camber.KFAC(empirical=True)).blocks["layer.weight"]
+    slopes = 2 * (model.layer(x) - y)
+    assert_near(block.factors[0], slopes.T @ slopes)
+    assert_near(block.factors[1], x.T @ x / len(x))
 
 
 def test_sampled_factors_converge():

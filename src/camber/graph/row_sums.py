@@ -19,7 +19,7 @@ def squared_norms(rows: Tensor) -> Tensor:
     """Of (n, …) rows. A long row is summed in parts, which keeps float32 accurate."""
     if _is_transposed(rows):
         return torch.linalg.vector_norm(rows.mT, dim=-1).square_().flatten(1).sum(1)
-    rows = rows.reshape(len(rows), -1)
+    rows = rows if rows.ndim == 2 else rows.reshape(len(rows), -1)
     if rows.shape[1] <= 1024 or not rows.is_cpu:  # an accelerator sums in a tree anyway
         return torch.linalg.vector_norm(rows, dim=1).square_()
     width = math.gcd(rows.shape[1], 1024)
@@ -53,22 +53,44 @@ def outer_products(left: Tensor, right: Tensor, into: Tensor | None = None) -> T
     Args:
         into: A tensor, which may be strided, that the sum is added to.
     """
-    groups, outputs, inputs = *left.shape[-2:], right.shape[-1]
-    rows = math.prod(left.shape[:-2])
-    if groups == 1 and onednn.pays(outputs, rows, inputs) and onednn.accepts(left, right):
-        product = onednn.outer_products(left.flatten(0, -2), right.flatten(0, -2))[None]
-    elif groups != 1:
-        left, right = left.flatten(0, -3), right.flatten(0, -3)
-        product = left.permute(1, 2, 0) @ right.transpose(0, 1)
+    if left.shape[-2] == 1:
+        rows = math.prod(left.shape[:-2])
+        left, right = left.reshape(rows, left.shape[-1]), right.reshape(rows, right.shape[-1])
+        product = summed_products(left, right, None if into is None else into[0])
+        return product[None] if into is None else into
+    product = left.flatten(0, -3).permute(1, 2, 0) @ right.flatten(0, -3).transpose(0, 1)
+    return product if into is None else into.add_(product)
+
+
+def summed_products(
+    left: Tensor,
+    right: Tensor,
+    into: Tensor | None = None,
+    factor: float = 1,
+    *,
+    overwrite: bool = False,
+) -> Tensor:
+    """`outer_products` for (R, O) and (R, I) rows, times a `factor` that BLAS applies for free.
+
+    Args:
+        overwrite: Whether the sum replaces what `into` holds.
+    """
+    (rows, outputs), inputs = left.shape, right.shape[1]
+    if onednn.pays(outputs, rows, inputs) and onednn.accepts(left, right):
+        product = onednn.outer_products(left, right)
     elif rows >= _MANY_ROWS and outputs * inputs <= _SMALL_PRODUCT and left.is_cpu:
         # BLAS shares out the entries of the result, which are too few here. So the rows are split.
         count = math.gcd(rows, _STRETCHES)
         left, right = (x.reshape(count, rows // count, x.shape[-1]) for x in (left, right))
-        product = torch.bmm(left.mT, right).sum(0, keepdim=True)
+        product = torch.bmm(left.mT, right).sum(0)
+    elif into is not None:
+        return into.addmm_(left.t(), right, beta=int(not overwrite), alpha=factor)
+    elif factor == 1:
+        return torch.mm(left.t(), right)
     else:
-        left, right = left.reshape(rows, outputs).T, right.reshape(rows, inputs)
-        if into is None:
-            return torch.mm(left, right)[None]
-        into[0].addmm_(left, right)
-        return into
-    return product if into is None else into.add_(product)
+        return left.new_empty(outputs, inputs).addmm_(left.t(), right, beta=0, alpha=factor)
+    if into is not None:
+        return (
+            torch.mul(product, factor, out=into) if overwrite else into.add_(product, alpha=factor)
+        )
+    return product if factor == 1 else product.mul_(factor)

@@ -10,7 +10,7 @@ from camber.linalg.kronecker import KroneckerOperator
 from camber.linalg.kronecker_block import KroneckerBlock, Run
 from camber.linalg.layout import Layout
 from camber.objective.ranks import Sums
-from camber.quantities.kronecker.moments import symmetric
+from camber.quantities.kronecker.backlog import Backlog
 from camber.quantities.kronecker.sites import Site, compatible
 from camber.quantities.reducer import Job
 
@@ -29,10 +29,14 @@ def conflicts(sums: Sums) -> set[str]:
     return {name for name, own in sites.items() if ("plain", name) in sums or not compatible(own)}
 
 
-def assemble(sums: Sums, job: Job, quantity: KroneckerQuantity, scale: float) -> KroneckerOperator:
+def assemble(
+    sums: Sums, backlog: Backlog, job: Job, quantity: KroneckerQuantity, scale: float
+) -> KroneckerOperator:
     """`scale` is the loss's normaliser, which B carries. The sums are used up."""
     sites = sites_by_name(sums)
-    outputs = {site: symmetric(total, scale) for (what, site), total in sums.items() if what == "B"}
+    outputs = {
+        site: backlog.finish(total, scale) for (what, site), total in sums.items() if what == "B"
+    }
     by_run: dict[Run, list[Site]] = defaultdict(list)
     for site in (site for own in sites.values() for site in own):
         by_run[site.run].append(site)
@@ -50,7 +54,8 @@ def assemble(sums: Sums, job: Job, quantity: KroneckerQuantity, scale: float) ->
             continue
         bias = joined.get(site)
         pairs = [
-            (outputs[s], _input_factor(sums, s, bias is not None, quantity.max_factor)) for s in own
+            (outputs[s], _input_factor(sums, backlog, s, bias is not None, quantity.max_factor))
+            for s in own
         ]
         pairs = [p if s.place == site.place else p[::-1] for s, p in zip(own, pairs, strict=True)]
         output, input = pairs[0] if len(pairs) == 1 else _nearest_product(pairs)
@@ -63,7 +68,9 @@ def assemble(sums: Sums, job: Job, quantity: KroneckerQuantity, scale: float) ->
         if ("plain", name) in sums:
             blocks.append(
                 KroneckerBlock(
-                    Run(name, 0, parameter.numel()), symmetric(sums["plain", name], scale), None
+                    Run(name, 0, parameter.numel()),
+                    backlog.finish(sums["plain", name], scale),
+                    None,
                 )
             )
         else:
@@ -77,9 +84,9 @@ def assemble(sums: Sums, job: Job, quantity: KroneckerQuantity, scale: float) ->
     return KroneckerOperator(job.sweep.objective.layout if job.sweep else Layout(shapes), blocks)
 
 
-def _input_factor(sums: Sums, site: Site, with_bias: bool, widest: int) -> Tensor:
+def _input_factor(sums: Sums, backlog: Backlog, site: Site, with_bias: bool, widest: int) -> Tensor:
     rows = max(float(sums["rows", site]), 1)
-    factor = symmetric(sums["A", site], 1 / rows)
+    factor = backlog.finish(sums["A", site], 1 / rows)
     factor = site.in_parameter_order(factor, factor.ndim - 1)
     if not with_bias:
         return factor

@@ -13,16 +13,12 @@ from camber.graph.place import Place
 from camber.graph.reader import Reader
 from camber.graph.sample_gradient import SQUARES, SampleGradient
 from camber.linalg.kronecker import KroneckerOperator
-from camber.objective import allocation
 from camber.objective.evaluation import Piece
 from camber.objective.ranks import Tally
 from camber.quantities.gauss_newton import require_convex
 from camber.quantities.kronecker.assembly import assemble, conflicts
-from camber.quantities.kronecker.moments import (
-    add_outer_products,
-    add_overlapping_patches,
-    overlap_pays,
-)
+from camber.quantities.kronecker.backlog import Backlog
+from camber.quantities.kronecker.moments import add_overlapping_patches, overlap_pays
 from camber.quantities.kronecker.sites import Site, compatible, site_of
 from camber.quantities.reducer import Gradients, Job, Reducer, reduces
 from camber.quantities.sources import LossGradient, loss_hessian
@@ -50,6 +46,11 @@ class FactorReducer(Reducer):
         self.plain: set[str] = set()
         self._uses: dict[Site, list[Any]] = {}
         self._reached: dict[tuple[Site, int], Tensor] = {}
+        self._start_over()
+
+    def _start_over(self) -> None:
+        is_shared = self.job.sweep is not None and self.job.sweep.objective.group is not None
+        self.sums, self._backlog = {}, Backlog(0 if is_shared else self.job.memory // 16)
 
     def begin(self, piece: Piece, reader: Callable[[], Reader]) -> Collection[str]:
         self._uses, self._reached = {}, {}
@@ -69,9 +70,9 @@ class FactorReducer(Reducer):
             lefts = [use.left if isinstance(use, Outer) else use.left[:, :, None] for use in uses]
             total = self._factor("B", site, site.place.size[1])
             if self.sharing == "expand":
-                add_outer_products(total, lefts[0] if len(lefts) == 1 else torch.cat(lefts, 1))
+                self._backlog.add(total, lefts[0] if len(lefts) == 1 else torch.cat(lefts, 1))
             else:
-                add_outer_products(total, torch.stack([left.sum(1) for left in lefts]).sum(0))
+                self._backlog.add(total, torch.stack([left.sum(1) for left in lefts]).sum(0))
             for index, left in enumerate(lefts if piece.masks and site.role != "bias" else ()):
                 reached = left.flatten(2).any(2)
                 self._reached[site, index] = reached | self._reached.get((site, index), False)
@@ -107,7 +108,7 @@ class FactorReducer(Reducer):
             self.job.require_fit(
                 f"A Kronecker factor of {name}", torch.Size(shape).numel(), "Lower `max_factor`."
             )
-            self.sums[what, key] = allocation.empty(self.job.like, shape).zero_()
+            self.sums[what, key] = self._backlog.start(self.job.like, shape)
         return self.sums[what, key]
 
     def _factor(self, what: str, site: Site, width: int) -> Tensor:
@@ -124,7 +125,7 @@ class FactorReducer(Reducer):
             return
         for samples in gradient.parts():
             rows = gradient.explicit(samples)
-            add_outer_products(
+            self._backlog.add(
                 self._sum("plain", name, (1, size, size)), rows.reshape(len(rows), 1, size)
             )
 
@@ -174,7 +175,7 @@ class FactorReducer(Reducer):
             and all(overlap_pays(use.right) for use in uses)
         ):
             for use in uses:
-                add_overlapping_patches(total, use.right)
+                add_overlapping_patches(self._backlog.up_to_date(total), use.right)
         else:
             for _, inputs in _masked_inputs(uses, counted, like):
                 self._add_rows(site, total, inputs)
@@ -194,7 +195,7 @@ class FactorReducer(Reducer):
         return (counts > 0).sum(), 1 / counts.clamp(min=1)
 
     def _add_rows(self, site: Site, total: Tensor, inputs: Tensor) -> None:
-        add_outer_products(total, inputs)
+        self._backlog.add(total, inputs)
         if self.quantity.bias == "joint":
             self._sum("input sum", site, tuple(inputs.shape[2:])).add_(inputs.sum((0, 1)))
 
@@ -202,14 +203,14 @@ class FactorReducer(Reducer):
         clashing = conflicts(self.sums)  # a parameter was used in other ways in other batches
         self.plain |= clashing
         if clashing:
-            self.sums = {}
+            self._start_over()
         return not clashing
 
     def scale(self, tally: Tally) -> float:
         return tally.scale * (tally.term_scale if self.quantity.empirical else 1)
 
     def result(self, tally: Tally) -> KroneckerOperator:
-        return assemble(self.sums, self.job, self.quantity, self.scale(tally))
+        return assemble(self.sums, self._backlog, self.job, self.quantity, self.scale(tally))
 
 
 def _masked_inputs(

@@ -13,17 +13,18 @@ from torch import Tensor
 from camber.graph.chunking import chunks
 from camber.graph.forms import Inputs
 from camber.graph.patches import Patches
-from camber.graph.row_sums import outer_products, summed_squares
+from camber.graph.row_sums import outer_products, summed_products, summed_squares
 from camber.objective import onednn
 
 _TILE = 16  # a cache line of float32
+_ENTRIES_FOR_A_BAND = 2**17  # of the rows; with fewer, mirroring costs more than a band saves
 
 
-def _bands(total: Tensor) -> Iterator[tuple[int, int]]:
+def _bands(total: Tensor, most: int = 16) -> Iterator[tuple[int, int]]:
     """Narrower bands would save more arithmetic, at a worse rate."""
     width = total.shape[1]
     narrowest = (128 if width < 1024 else 256) if total.is_cpu else 1024
-    count = min(max(width // narrowest, 1), 16)
+    count = max(min(width // narrowest, most), 1)
     return pairwise([*(width * band // count // _TILE * _TILE for band in range(count)), width])
 
 
@@ -91,8 +92,22 @@ def symmetric(total: Tensor, factor: float) -> Tensor:
     if total.ndim == 2:
         return total.mul_(factor)
     for start, stop in _bands(total):
-        band = total[:, start:stop, :stop].mul_(factor)
-        if start:  # by tiles, as the entries of a long column evict each other from the cache
-            tiles = band[..., :start].unflatten(2, (-1, _TILE)).transpose(1, 2).contiguous()
-            total[:, :start, start:stop].unflatten(1, (-1, _TILE)).copy_(tiles.mT)
+        total[:, start:stop, :stop].mul_(factor)
+        _mirror(total, start, stop)
     return total
+
+
+def write_symmetric(total: Tensor, rows: Tensor, factor: float) -> Tensor:
+    """Fills a (1, W, W) tensor with `factor` times Σ r rᵀ over a few (R, W) rows."""
+    for start, stop in _bands(total, round(rows.numel() / _ENTRIES_FOR_A_BAND)):
+        band = total[0, start:stop, :stop]
+        summed_products(rows[:, start:stop], rows[:, :stop], band, factor, overwrite=True)
+        _mirror(total, start, stop)
+    return total
+
+
+def _mirror(total: Tensor, start: int, stop: int) -> None:
+    """Copies rows to their columns, by tiles, as a long column evicts itself from the cache."""
+    if start:
+        tiles = total[:, start:stop, :start].unflatten(2, (-1, _TILE)).transpose(1, 2).contiguous()
+        total[:, :start, start:stop].unflatten(1, (-1, _TILE)).copy_(tiles.mT)
