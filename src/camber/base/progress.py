@@ -17,13 +17,16 @@ class _NoBar:
         return None
 
 
+def _is_watched() -> bool:
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+
+
 def progress_bar(shown: bool | None, label: str, total: int | None, unit: str) -> Any:
     """A context manager with `update(count)`.
 
     With `shown=None` it appears on a terminal or in a notebook, once work has taken two seconds.
     """
-    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    if not (watched if shown is None else shown):
+    if not (_is_watched() if shown is None else shown):
         return _NoBar()
     from tqdm.auto import tqdm
 

@@ -80,11 +80,11 @@ class Shift(Explicit):
     """
 
     def __init__(self, place: Place, left: Tensor, anchor: Any) -> None:
-        self.place, self.left, self.anchor = place, left, anchor
+        self.place, self.left, self.anchor, self.positions = place, left, anchor, left.shape[1]
 
     @cached_property
     def gradients(self) -> Tensor:  # type: ignore[override]
-        return self.left[:, 0] if self.left.shape[1] == 1 else self.left.sum(1)
+        return self.left[:, 0] if self.positions == 1 else self.left.sum(1)
 
 
 class Inputs:

@@ -39,6 +39,10 @@ class Ownership:
     valid: Tensor | None = None
     certain: bool = True
 
+    def is_identity(self, rows: int) -> bool:
+        """Whether row n of so many is all that sample n has."""
+        return self.index is None and rows == self.samples and self.inner == 1
+
     def group(self, tensor: Tensor, axes: int = 1) -> Tensor:
         """A tensor whose first `axes` axes run over the rows, as (N, T, …)."""
         rest, rows = tensor.shape[axes:], math.prod(tensor.shape[:axes])

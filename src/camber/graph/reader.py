@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from camber.graph.forms import EVERY, Explicit, Form
-from camber.graph.ownership import Ownership, rows_first
+from camber.graph.ownership import Ownership, Rows, rows_first
 from camber.graph.place import Place, stand_in
+from camber.graph.rank_one import SampleRows
 from camber.graph.routes import Direct, Route, Router, Through
 from camber.graph.sample_gradient import SampleGradient
 from camber.objective.cutting import CACHE_BYTES
@@ -51,10 +52,13 @@ class _Grouping:
         valid = None if self.ownership is None else self.ownership.valid
         self.valid = None if valid is None else valid.to(self.like.device)
 
-    def __call__(self, tensor: Tensor, axes: int = 1) -> Tensor:
+    def cast(self, tensor: Tensor) -> Tensor:
         tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
         tensor = tensor.detach() if tensor.requires_grad else tensor
-        tensor = tensor.to(self.like if tensor.is_floating_point() else self.like.device)
+        return tensor.to(self.like if tensor.is_floating_point() else self.like.device)
+
+    def __call__(self, tensor: Tensor, axes: int = 1) -> Tensor:
+        tensor = self.cast(tensor)
         if self.ownership is not None:
             return self.ownership.group(tensor, axes)
         rows = tensor.reshape(-1, *tensor.shape[axes:])
@@ -64,6 +68,29 @@ class _Grouping:
         fits = entries <= self.allowance.entries
         self.allowance.entries -= entries * fits
         return fits
+
+
+class Cotangents:
+    """One pass's cotangents at the uses. A node's weight and bias share their sorting by sample."""
+
+    def __init__(self, reached: dict[Node, Tensor | None]) -> None:
+        self._reached = reached
+        self._by_row: dict[Node, SampleRows] = {}
+        self._grouped: dict[Rows, Tensor] = {}
+
+    def form(self, step: Direct, group: _Grouping) -> Form | None:
+        node, use, axes = step.node, step.use, step.use.row_axes
+        cotangent = self._reached[node]
+        if cotangent is None or use.groups_itself:
+            return None if cotangent is None else use.form(cotangent, group)
+        if axes == (0,) and cotangent.ndim == 2 and step.ownership.is_identity(cotangent.shape[0]):
+            if node not in self._by_row:
+                self._by_row[node] = SampleRows(group.cast(cotangent))
+            if (form := use.form_by_row(self._by_row[node], group)) is not None:
+                return form
+        if (node, axes) not in self._grouped:
+            self._grouped[node, axes] = group(rows_first(cotangent, axes), len(axes))
+        return use.form(self._grouped[node, axes], group)
 
 
 def direct_uses(route: Route) -> Iterator[Direct]:
@@ -127,7 +154,8 @@ class Reader:
         names: Collection[str],
     ) -> dict[str, SampleGradient]:
         with torch.no_grad():
-            uses = {name: self.forms(route, reached) for name, route in routes.items()}
+            found = Cotangents(reached)
+            uses = {name: self.forms(route, found) for name, route in routes.items()}
         if general := [name for name in self.router.general if name in names]:
             uses |= self._general(cotangent, general)
         return {
@@ -142,21 +170,18 @@ class Reader:
     def grouping(self, ownership: Ownership | None) -> _Grouping:
         return _Grouping(ownership, self.piece.samples, self.like, self._allowance)
 
-    def forms(self, route: Route, reached: dict[Node, Tensor | None]) -> list[Form]:
+    def forms(self, route: Route, cotangents: Cotangents) -> list[Form]:
         """The forms of a route, from the cotangents at its direct uses."""
         forms = []
         for step in route:
             if isinstance(step, Through):
-                onward = self.forms(step.onward, reached)
+                onward = self.forms(step.onward, cotangents)
                 if onward:
                     forms.append(
                         self._through(step, self._gradient(output_shape(step.node), onward))
                     )
-            elif (cotangent := reached[step.node]) is not None:
-                group, axes = self.grouping(step.ownership), step.use.row_axes
-                if not step.use.groups_itself:
-                    cotangent = group(rows_first(cotangent, axes), len(axes))
-                forms.append(step.use.form(cotangent, group))
+            elif (form := cotangents.form(step, self.grouping(step.ownership))) is not None:
+                forms.append(form)
         return forms
 
     def _through(self, step: Through, shared: SampleGradient) -> Form:

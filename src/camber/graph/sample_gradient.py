@@ -10,6 +10,7 @@ from torch import Tensor
 from camber.graph.chunking import chunks
 from camber.graph.forms import Form, Outer
 from camber.graph.place import Place, stand_in
+from camber.graph.rank_one import RankOne
 from camber.graph.row_sums import squared_norms, summed_rows, summed_squares
 
 TOTAL, SQUARES, NORMS = "total", "squares", "norms"
@@ -75,8 +76,15 @@ class SampleGradient:
     def moment(self, name: str) -> Tensor:
         """Σₙ gₙ, Σₙ gₙ² or the (N,) ‖gₙ‖², to be read only."""
         if name not in self._moments:
-            self._find_moments({name, *self.wanted})
+            # The moments of a rank-one form share no work, and `scaled_moment` may serve some.
+            self._find_moments({name} if isinstance(self.form, RankOne) else {name, *self.wanted})
         return self._moments[name]
+
+    def scaled_moment(self, name: str, factor: float) -> Tensor:
+        """`factor` times Σₙ gₙ or Σₙ gₙ² of a `RankOne` form, for the caller to keep."""
+        form = self.form
+        assert isinstance(form, RankOne)
+        return self._in_shape((form.total if name == TOTAL else form.squares)(factor=factor))
 
     def take(self, name: str) -> Tensor:
         """A moment that the caller may keep, and write to once this column is done."""

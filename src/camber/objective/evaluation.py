@@ -25,6 +25,7 @@ from camber.objective.losses.recognition import Recorder, is_bare, trace_rows
 from camber.objective.nodes import Graph, depends_on, is_custom, walk
 from camber.objective.padding import noting_masks
 from camber.objective.precision import coarsest, summing_dtype
+from camber.objective.ranks import Tally
 from camber.objective.reordering import pooling_first
 from camber.objective.substitutes import Substitutes, differentiable
 
@@ -48,6 +49,7 @@ class Piece:
         offset: The position of the first sample in this rank's data.
         batch_index: Which batch the samples come from.
         coupling: Why its samples affect each other, if a per-sample job goes on regardless.
+        overall: The counts of all the data, if this piece is all of it.
         facts: What has been learnt of this graph's structure, kept between calls.
     """
 
@@ -66,6 +68,7 @@ class Piece:
     facts: dict[Any, Any] = field(default_factory=dict)
     buffers: Buffers | None = None
     hooked: bool = True
+    overall: Tally | None = None
 
     @property
     def samples(self) -> int:

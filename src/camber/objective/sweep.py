@@ -172,14 +172,14 @@ class Sweep(Evaluator):
             if (plan.cuts, plan.channels_last) != (assumed.cuts, assumed.channels_last):
                 piece = self._evaluate(batch, index, plan, 0)
                 experiments.confirm(piece)
+        alone = self._is_alone(len(plan.cuts))
         for part in range(len(plan.cuts)):
             piece = self._evaluate(batch, index, plan, part) if part else piece
             if not piece.weighed:
                 if not checked:
-                    self._weighting.check(
-                        piece, [slice(None)], alone=self._is_alone(len(plan.cuts))
-                    )
+                    self._weighting.check(piece, [slice(None)], alone=alone)
                 self._weighting.weigh(piece)
+            piece.overall = Tally().plus(piece.loss) if alone and piece.loss.weight else None
             piece.facts, piece.coupling = experiments.findings, plan.coupling or piece.coupling
             yield piece
             del piece

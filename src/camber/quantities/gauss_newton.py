@@ -9,6 +9,7 @@ from torch import Tensor
 from camber.base.errors import CamberError
 from camber.base.quantities import DiagGGN, SqrtGGN
 from camber.graph.forms import EVERY, Inputs, Outer, Shift
+from camber.graph.rank_one import RankOne, RowShift
 from camber.graph.reader import Reader
 from camber.graph.sample_gradient import SQUARES
 from camber.objective.evaluation import Piece
@@ -56,10 +57,10 @@ class DiagonalReducer(Reducer):
             if name not in self.names:
                 continue
             form = gradient.form
-            if self._defers and isinstance(form, Outer | Shift) and form.left.shape[1] == 1:
+            if self._defers and isinstance(form, Outer | Shift) and form.positions == 1:
                 deferred[name] = form
             elif self.store is None:
-                self.accumulate_moment(name, gradient, SQUARES, sign)
+                self.accumulate_moment(piece, name, gradient, SQUARES, sign)
             else:
                 for samples in gradient.parts():
                     part = gradient.explicit(samples)
@@ -71,29 +72,30 @@ class DiagonalReducer(Reducer):
 
         A weight and its bias have the same l, and share the sum of its squares.
         """
-        sharing: dict[Any, tuple[Tensor, list[str]]] = {}
+        sharing: dict[int, tuple[Tensor, list[str]]] = {}
         for name, form in forms.items():
-            left = form.left.flatten(1)
-            _, names = sharing.setdefault((left.data_ptr(), left.shape, left.stride()), (left, []))
-            names.append(name)
+            left = form.cotangents.values if isinstance(form, RankOne | RowShift) else form.left
+            sharing.setdefault(id(left), (left, []))[1].append(name)
         for left, names in sharing.values():
             if (key := tuple(names)) not in self._deferred:
                 self._deferred[key] = [forms[name] for name in names], torch.zeros_like(left)
             self._deferred[key][1].addcmul_(left, left, value=sign)
 
     def end(self, piece: Piece) -> None:
+        scale = 1 if self.store else self.early_scale(piece)
         for names, (forms, squares) in self._deferred.items():
+            squares = squares if scale == 1 else squares.mul_(scale)
             for name, form in zip(names, forms, strict=True):
-                self._add_deferred(name, form, squares.reshape(form.left.shape))
+                self._add_deferred(name, form, squares.reshape(form.left.shape), scale)
         self._deferred = {}
 
-    def _add_deferred(self, name: str, form: Outer | Shift, squares: Tensor) -> None:
+    def _add_deferred(self, name: str, form: Outer | Shift, squares: Tensor, scale: float) -> None:
         squared: Outer | Shift = Shift(form.place, squares, None)
         if isinstance(form, Outer):
             squared = Outer(form.place, squares, Inputs.held(form.right[EVERY].square()))
         shape = tuple(self.job.parameters[name].shape)
         if self.store is None:
-            self.accumulate(name, form.place.expand(squared.total(), shape))
+            self.accumulate(name, form.place.expand(squared.total(), shape), held=scale)
         else:
             self.rows[name] += form.place.expand(squared.explicit(EVERY), shape, 1)
 

@@ -18,7 +18,7 @@ from camber.graph.chunking import chunk_entries
 from camber.graph.forms import EVERY, Outer
 from camber.graph.linearity import piecewise_linear
 from camber.graph.ownership import rows_first
-from camber.graph.reader import Reader
+from camber.graph.reader import Cotangents, Reader
 from camber.graph.routes import Direct
 from camber.graph.sample_gradient import SampleGradient
 from camber.objective.evaluation import Piece
@@ -161,7 +161,7 @@ class _Products:
     def _form(self, step: Direct, cotangent: Tensor) -> Outer:
         assert self.reader is not None
         with torch.no_grad():
-            return self.reader.forms([step], {step.node: cotangent})[0]  # type: ignore[return-value]
+            return self.reader.forms([step], Cotangents({step.node: cotangent}))[0]  # type: ignore[return-value]
 
     def _by_outputs(self, name: str, step: Direct) -> None:
         """diag[o, i] = Σₜₛ aₜᵢ H[(t, o), (s, o)] aₛᵢ, for the Hessian H in the map's output."""

@@ -57,18 +57,21 @@ class GradientReducer(Reducer):
         return self.job.parameters
 
     def _add_plainly(self, piece: Piece) -> None:
-        root, cotangent = piece.loss.start()
+        (root, cotangent), scale = piece.loss.start(), 1.0
+        if piece.overall and cotangent.numel() < self.job.entries and piece.scales_by_sample:
+            scale = self.early_scale(piece)
+            cotangent = cotangent * scale
         found = pull_back([root], list(self.job.parameters.values()), [cotangent])
         seen = {cotangent.untyped_storage().data_ptr()}
         for name, gradient in zip(self.job.parameters, found, strict=True):
             if gradient is not None:  # autograd may give one tensor for two parameters
                 memory = gradient.untyped_storage().data_ptr()
-                self.accumulate(name, gradient.clone() if memory in seen else gradient)
+                self.accumulate(name, gradient.clone() if memory in seen else gradient, held=scale)
                 seen.add(memory)
 
     def add(self, piece: Piece, gradients: Gradients, sign: int) -> None:
         for name, gradient in gradients.items():
-            self.accumulate_moment(name, gradient, TOTAL)
+            self.accumulate_moment(piece, name, gradient, TOTAL)
 
     def result(self, tally: Tally) -> dict[str, Tensor]:
         result, sweep = self.scaled_sums(tally.scale), self.job.sweep
@@ -96,6 +99,7 @@ class RootGradientReducer(GradientReducer):
 
     def add(self, piece: Piece, gradients: Gradients, sign: int) -> None:
         if self._weights is not None:
-            weights, self._weights = self._weights.to(self.job.like), None
+            scale = self.early_scale(piece)
+            weights, self._weights = self._weights.to(self.job.like) * scale, None
             for name, gradient in gradients.items():
-                self.accumulate(name, gradient.weighted_total(weights))
+                self.accumulate(name, gradient.weighted_total(weights), held=scale)

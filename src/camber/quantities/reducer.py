@@ -1,6 +1,7 @@
 """What turns per-sample gradients into a result."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from torch import Tensor
 from camber.base.errors import warn
 from camber.base.memory import require_fit
 from camber.base.quantities import Quantity
+from camber.graph.rank_one import RankOne
 from camber.graph.reader import Reader
 from camber.graph.sample_gradient import SampleGradient
 from camber.objective import allocation
@@ -92,6 +94,7 @@ class Reducer:
     def __init__(self, quantity: Any, job: Job) -> None:
         self.quantity, self.job = quantity, job
         self.sums: Sums = {}
+        self._held: dict[Any, float] = {}
 
     def begin(self, piece: Piece, reader: Callable[[], Reader]) -> Collection[str]:
         """Returns the parameters whose gradients `add` needs."""
@@ -110,29 +113,48 @@ class Reducer:
     def result(self, tally: Tally) -> Any:
         raise NotImplementedError
 
-    def accumulate(self, key: Any, value: Tensor, factor: float = 1) -> None:
-        """Adds to `sums[key]`. It takes `value` over, as fresh memory is slow to get."""
+    def scale(self, tally: Tally) -> float:
+        """What the sums are multiplied by in the end."""
+        return tally.scale
+
+    def early_scale(self, piece: Piece) -> float:
+        """`scale` if this piece settles it, or else 1. Kernels apply it without a further pass."""
+        return 1 if piece.overall is None else self.scale(piece.overall)
+
+    def accumulate(self, key: Any, value: Tensor, sign: int = 1, *, held: float = 1) -> None:
+        """Adds to `sums[key]`. It takes `value` over, as fresh memory is slow to get.
+
+        Args:
+            held: A factor that `value` has been multiplied by already.
+        """
         value = value.to(self.job.like)
         if key in self.sums:
-            self.sums[key].add_(value, alpha=factor)
+            self.sums[key].add_(value, alpha=sign * self._held[key] / held)
         else:
             value = value.contiguous()
-            self.sums[key] = value if factor == 1 else value * factor
+            self.sums[key], self._held[key] = value if sign == 1 else -value, held
 
     def accumulate_moment(
-        self, name: str, gradient: SampleGradient, moment: str, sign: int = 1
+        self, piece: Piece, name: str, gradient: SampleGradient, moment: str, sign: int = 1
     ) -> None:
-        self.accumulate(
-            name, gradient.moment(moment) if name in self.sums else gradient.take(moment), sign
-        )
+        if isinstance(gradient.form, RankOne) and gradient.wanted.get(moment) == 1:
+            scale = self.early_scale(piece)
+            self.accumulate(name, gradient.scaled_moment(moment, scale), sign, held=scale)
+        else:
+            found = gradient.moment(moment) if name in self.sums else gradient.take(moment)
+            self.accumulate(name, found, sign)
 
     def scaled_sums(self, factor: float) -> dict[str, Tensor]:
         """The sums by parameter name, scaled in place; zeros for an unused parameter."""
         sums = {
             n: self.sums[n] if n in self.sums else self.job.zeros(n) for n in self.job.parameters
         }
-        if factor != 1 and sums:
-            torch._foreach_mul_(list(sums.values()), factor)
+        by_rest = defaultdict(list)
+        for name, total in sums.items():
+            by_rest[factor / self._held.get(name, 1)].append(total)
+        for rest, totals in by_rest.items():
+            if rest != 1:
+                torch._foreach_mul_(totals, rest)
         return sums
 
 

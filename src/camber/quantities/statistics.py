@@ -55,18 +55,20 @@ class NormReducer(Reducer):
 
     def __init__(self, quantity: quantities.SampleSquaredNorms, job: Job) -> None:
         super().__init__(quantity, job)
-        self.pieces = [job.like.new_zeros(len(job.parameters), 0)]
+        self.pieces: list[Tensor] = []
 
     def add(self, piece: Piece, gradients: Gradients, sign: int) -> None:
-        zeros = self.job.like.new_zeros(piece.samples)
         norms = [
-            gradients[n].moment(NORMS) if n in gradients else zeros for n in self.job.parameters
+            gradients[n].moment(NORMS) if n in gradients else self.job.like.new_zeros(piece.samples)
+            for n in self.job.parameters
         ]
         self.pieces.append(torch.stack(norms))
 
     def result(self, tally: Tally) -> dict[str, Tensor]:
-        norms = torch.cat(self.pieces, 1) * tally.sample_scale**2
-        return dict(zip(self.job.parameters, norms, strict=True))
+        pieces = self.pieces or [self.job.like.new_zeros(len(self.job.parameters), 0)]
+        norms = pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
+        norms = norms if tally.sample_scale == 1 else norms * tally.sample_scale**2
+        return dict(zip(self.job.parameters, norms.unbind(), strict=True))
 
 
 @reduces(quantities.ClippedGradient)
@@ -78,29 +80,29 @@ class ClippingReducer(Reducer):
 
     def __init__(self, quantity: quantities.ClippedGradient, job: Job) -> None:
         super().__init__(quantity, job)
-        self.scale: float | None = None
+        self.sample_scale: float | None = None
         self.settled = False
 
     def add(self, piece: Piece, gradients: Gradients, sign: int) -> None:
         if not piece.loss.weight or not gradients:
             return
-        if self.scale is None:
-            self.scale = Tally().plus(piece.loss).sample_scale
+        if self.sample_scale is None:
+            self.sample_scale = Tally().plus(piece.loss).sample_scale
         squares = torch.stack([gradient.moment(NORMS) for gradient in gradients.values()]).sum(0)
-        weights = (self.quantity.max_norm / (self.scale * squares.sqrt())).clamp_(max=1)
+        weights = (self.quantity.max_norm / (self.sample_scale * squares.sqrt())).clamp_(max=1)
         for name, gradient in gradients.items():
             self.accumulate(name, gradient.weighted_total(weights))
 
     def conclude(self, tally: Tally) -> bool:
-        missed = self.scale is not None and not math.isclose(
-            self.scale, tally.sample_scale, rel_tol=1e-12
+        missed = self.sample_scale is not None and not math.isclose(
+            self.sample_scale, tally.sample_scale, rel_tol=1e-12
         )
         misses = {"misses": self.job.like.new_tensor(missed)}
         if self.job.sweep is not None and not self.settled:
             misses = self.job.sweep.add_up(misses)
         if self.settled or not misses["misses"]:
             return True
-        self.scale, self.sums, self.settled = tally.sample_scale, {}, True
+        self.sample_scale, self.sums, self.settled = tally.sample_scale, {}, True
         return False
 
     def result(self, tally: Tally) -> dict[str, Tensor]:
@@ -113,10 +115,13 @@ class SecondMomentReducer(Reducer):
 
     def add(self, piece: Piece, gradients: Gradients, sign: int) -> None:
         for name, gradient in gradients.items():
-            self.accumulate_moment(name, gradient, SQUARES)
+            self.accumulate_moment(piece, name, gradient, SQUARES)
+
+    def scale(self, tally: Tally) -> float:
+        return tally.sample_scale**2 / tally.samples
 
     def result(self, tally: Tally) -> dict[str, Tensor]:
-        return self.scaled_sums(tally.sample_scale**2 / tally.samples)
+        return self.scaled_sums(self.scale(tally))
 
 
 @reduces(quantities.Variance)

@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar
 from torch import Tensor
 
 from camber.graph.forms import Form
+from camber.graph.rank_one import SampleRows
 from camber.objective.nodes import Node
 
 
@@ -17,6 +18,9 @@ class Grouping(Protocol):
 
     def __call__(self, tensor: Tensor, axes: int = 1) -> Tensor:
         """A tensor whose first `axes` axes run over the rows, as (N, T, …)."""
+
+    def cast(self, tensor: Tensor) -> Tensor:
+        """The tensor in the working type, with its rows as they are."""
 
     def may_keep(self, entries: int) -> bool:
         """Whether so many more numbers are worth holding for the next cotangent."""
@@ -41,6 +45,10 @@ class Use(ABC):
     @abstractmethod
     def form(self, cotangent: Tensor, group: Grouping) -> Form:
         """Takes the output's cotangent as (N, T, …), with its other axes in their order."""
+
+    def form_by_row(self, cotangents: SampleRows, group: Grouping) -> Form | None:
+        """A cheaper form, if there is one, for an (N, O) output whose row n is sample n."""
+        return None
 
 
 Rule = Callable[[Node, Tensor], Use | None]

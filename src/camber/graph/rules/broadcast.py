@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from camber.graph.forms import Explicit, Form, Shift
 from camber.graph.ownership import rows_first
 from camber.graph.place import Place
+from camber.graph.rank_one import RowShift, SampleRows
 from camber.graph.rules.base import RULES, Grouping, Use
 from camber.objective.nodes import Node, output_shape
 from camber.objective.precision import widened
@@ -49,6 +50,10 @@ class Broadcast(Use):
         if factor == 1 and self.label == "shift" and cotangent.ndim <= 3:
             return Shift(self.place, cotangent.reshape(*cotangent.shape[:2], -1), self.anchor)
         return Explicit(self.place, cotangent.sum(1) if factor == 1 else cotangent.sum(1) * factor)
+
+    def form_by_row(self, cotangents: SampleRows, group: Grouping) -> RowShift | None:
+        is_bias = self.label == "shift" and (self.factor is None or self.factor(self.node) == 1)
+        return RowShift(self.place, cotangents, self.anchor) if is_bias else None
 
 
 def _shift(node: Node, operand: Tensor, factor: Factor | None = None) -> Use | None:

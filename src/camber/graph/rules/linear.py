@@ -7,6 +7,7 @@ from torch import Tensor
 
 from camber.graph.forms import Inputs, Outer
 from camber.graph.place import Place
+from camber.graph.rank_one import RankOne, SampleRows
 from camber.graph.rules.base import RULES, Grouping, Use
 from camber.objective.nodes import Node
 
@@ -38,12 +39,27 @@ class Product(Use):
         return Outer(self.place, left, inputs, group.valid, self.node)
 
 
+class Dense(Product):
+    """(R, I) inputs times an (I, O) weight, as nn.Linear has them."""
+
+    def __init__(self, saved: str, node: Node, weight: Tensor) -> None:
+        super().__init__(node, 0, weight.t()[None], lambda: getattr(node, saved)[:, None])
+        self._saved = saved
+
+    def form_by_row(self, cotangents: SampleRows, group: Grouping) -> RankOne | None:
+        if getattr(self.node, "_saved_alpha", 1) != 1:
+            return None
+        inputs = group.cast(getattr(self.node, self._saved))
+        return RankOne(self.place, cotangents, inputs, self.node)
+
+
 def _on_the_right(saved: str, node: Node, weight: Tensor) -> Use:
     """inputs @ weight, for matrices or for stacks of them."""
     if weight.ndim == 3:
         return Product(node, 1, weight.mT, lambda: getattr(node, saved).transpose(0, 1))
-    matrix = weight[None] if weight.ndim == 1 else weight.T
-    return Product(node, 0, matrix[None], lambda: getattr(node, saved)[:, None])
+    if weight.ndim == 2:
+        return Dense(saved, node, weight)
+    return Product(node, 0, weight[None, None], lambda: getattr(node, saved)[:, None])
 
 
 def _on_the_left(node: Node, weight: Tensor) -> Use:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -218,7 +218,13 @@ class KnownLoss(BlockLoss):
 
 
 def folded_owner(output: Tensor, samples: int) -> Tensor | None:
-    """The owners of rows that lie sample by sample."""
-    if output.ndim == 0 or len(output) == 0 or len(output) % samples:
+    """The owners of rows that lie sample by sample, to be read only."""
+    if output.ndim == 0 or output.shape[0] == 0 or output.shape[0] % samples:
         return None
-    return torch.arange(len(output), device=output.device) // (len(output) // samples)
+    return _in_runs(output.shape[0], samples, output.device)
+
+
+@lru_cache(maxsize=8)
+@torch.inference_mode(False)
+def _in_runs(rows: int, samples: int, device: torch.device) -> Tensor:
+    return torch.arange(rows, device=device) // (rows // samples)
