@@ -76,7 +76,7 @@ class Shift(Explicit):
     """A bias: the sum over positions of the (N, T, O) cotangents.
 
     Attributes:
-        anchor: The node of the linear map that it is added to, if any.
+        anchor: That of the linear map that it is added to, if any.
     """
 
     def __init__(self, place: Place, left: Tensor, anchor: Any) -> None:
@@ -157,7 +157,7 @@ class Outer(Form):
     Attributes:
         left: (N, T, G, O) cotangents.
         valid: (N, T) which rows exist, where samples have unequal numbers of them.
-        anchor: The node of the map.
+        anchor: Tells the map from the graph's others.
     """
 
     def __init__(

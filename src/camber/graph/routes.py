@@ -4,10 +4,12 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor
 
 from camber.graph import views
+from camber.graph.known_routes import KnownRoute, Structures
 from camber.graph.ownership import Ownership, Rows, find_owners, row_count
 from camber.graph.place import Place, stand_in
 from camber.graph.routing import routed_inputs
@@ -59,6 +61,7 @@ class Through:
 
 
 Route = list[Direct | Through]
+_RowsKey = tuple[int, tuple[int, ...], tuple[int, ...]]
 
 
 class NoRoute(Exception):
@@ -75,33 +78,55 @@ class Router:
 
     def __init__(self, piece: Piece, parameters: dict[str, Tensor]) -> None:
         self.piece, self.graph = piece, piece.graph
-        self.consumers: dict[Node, list[tuple[Node, int, int]]] = defaultdict(list)
-        names, self.leaves = {id(p): name for name, p in parameters.items()}, {}
-        for node, inputs in self.graph.items():
-            for position, (source, output) in enumerate(inputs):
-                if source is not None:
-                    self.consumers[source].append((node, position, output))
-            if not inputs and id(getattr(node, "variable", None)) in names:
-                self.leaves[names[id(node.variable)]] = node
+        names = {id(parameter): name for name, parameter in parameters.items()}
+        ends = (node for node, inputs in self.graph.items() if not inputs)
+        named = ((names.get(id(getattr(node, "variable", None))), node) for node in ends)
+        self.leaves = {name: node for name, node in named if name is not None}
         self.routes: dict[str, Route] = {}
         self.general: dict[str, str] = {}
         self._owners: dict[Rows, Ownership | None] = {}
         self._numbers = {node: number for number, node in enumerate(self.graph)}
-        self._known = self._known_owners()
-        waiting = list(self.leaves)
+        self._structures = Structures(list(self.graph))
+        self._known, self._known_routes = self._findings()
+        waiting = [name for name in self.leaves if not self._recall(name, parameters[name])]
         while waiting:  # each round probes the uses that the last one reached
             self._questions: dict[Rows, None] = {}
             vars(self).pop("_activations", None)
             waiting = [name for name in waiting if not self._settle(name, parameters[name])]
             self._probe(list(self._questions))
+        # The order decides that of sums, which must not depend on what was known.
+        self.routes = {name: self.routes[name] for name in self.leaves if name in self.routes}
 
-    def _known_owners(self) -> dict[tuple[int, tuple[int, ...], tuple[int, ...]], Ownership | None]:
+    @cached_property
+    def consumers(self) -> dict[Node, list[tuple[Node, int, int]]]:
+        """For each node who takes its outputs: the node, its operand's position, and the output."""
+        found = defaultdict(list)
+        for node, inputs in self.graph.items():
+            for position, (source, output) in enumerate(inputs):
+                if source is not None:
+                    found[source].append((node, position, output))
+        return found
+
+    def _findings(self) -> tuple[dict[_RowsKey, Ownership | None], dict[Any, KnownRoute]]:
+        """The owners and the routes that earlier graphs of this wiring had."""
         piece = self.piece
-        key = ("owners", signature(self.graph, _SETTINGS), piece.samples, bool(piece.coupling))
-        return remember(piece.facts, (*key, piece.loss.output.shape), dict)
+        batch = piece.samples, bool(piece.coupling), piece.loss.output.shape
+        key = "routes", signature(self.graph, _SETTINGS), batch, tuple(RULES.values())
+        return remember(piece.facts, key, lambda: ({}, {}))
+
+    def _recall(self, name: str, parameter: Tensor) -> bool:
+        known = self._known_routes.get((self._numbers[self.leaves[name]], parameter.shape))
+        if known is None or not known.holds(self._structures):
+            return False
+        route = self.routes[name] = []
+        for number, use, ownership in known.steps:
+            node = self._structures.nodes[number]
+            self._owners[node, use.row_axes] = ownership
+            route.append(Direct(node, use.at(node), ownership))
+        return True
 
     def _settle(self, name: str, parameter: Tensor) -> bool:
-        self._open = False
+        self._open, self._met = False, set[Node]()
         try:
             route = self._follow(self.leaves[name], 0, stand_in(tuple(parameter.shape)), 0)
         except NoRoute as reason:
@@ -109,7 +134,26 @@ class Router:
             return True
         if not self._open:
             self.routes[name] = route
+            self._memorise(name, parameter)
         return not self._open
+
+    def _memorise(self, name: str, parameter: Tensor) -> None:
+        steps = []
+        for step in self.routes[name]:
+            if not (isinstance(step, Direct) and step.use.is_structural):
+                return
+            if (
+                self.piece.samples > 1
+                and self._key((step.node, step.use.row_axes)) not in self._known
+            ):
+                return  # the data decides who owns its rows
+            steps.append((self._numbers[step.node], step.use.at(None), step.ownership))
+        met = {
+            number: self._structures[number] for number in map(self._numbers.__getitem__, self._met)
+        }
+        self._known_routes[self._numbers[self.leaves[name]], parameter.shape] = KnownRoute(
+            met, steps
+        )
 
     def _follow(self, source: Node, output: int, operand: Tensor, depth: int) -> Route:
         if source not in self.consumers:
@@ -118,6 +162,7 @@ class Router:
         for node, position, taken in self.consumers[source]:
             if taken != output:
                 continue
+            self._met.add(node)
             if is_complex(node):
                 raise NoRoute(f"{kind(node)} is complex")
             outputs = {index for _, _, index in self.consumers.get(node, ())} or {0}
@@ -137,7 +182,8 @@ class Router:
         if reached is not node:
             use = Broadcast("shift", reached, operand)
         if use is not None:
-            rows = (reached, use.row_axes)
+            self._met.add(reached)
+            rows, use.anchor = (reached, use.row_axes), self._numbers[reached]
             if not (row_count(rows) and operand.numel()):
                 return []
             if not self._look_up(rows):
@@ -145,7 +191,7 @@ class Router:
                 return []
             if (ownership := self._owners[rows]) is not None:
                 if isinstance(use, Broadcast) and kind(node) == "Add":
-                    use.anchor = self._map_before(node, position, use)
+                    use.anchor = self._numbers.get(self._map_before(node, position, use))
                 return [Direct(reached, use, ownership)]
         cause = f"{kind(node)} " + ("has no rule for it" if use is None else "mixes the samples")
         single = len(node._input_metadata) == 1 and not is_custom(node)
@@ -169,6 +215,7 @@ class Router:
         """The matrix product that this addition is the bias of."""
         source = self.graph[node][1 - position][0]
         while source is not None and len(self.consumers[source]) == 1:
+            self._met.add(source)
             if kind(source) not in RESHAPES:
                 on_last_axis = len(bias.shape) - 1 not in bias.row_axes
                 same_size = math.prod(output_shape(source)) == math.prod(bias.shape)
@@ -176,7 +223,7 @@ class Router:
             source = self.graph[source][0][0]
         return None
 
-    def _key(self, rows: Rows) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+    def _key(self, rows: Rows) -> _RowsKey:
         return self._numbers[rows[0]], rows[1], output_shape(rows[0])
 
     def _look_up(self, rows: Rows) -> bool:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import Protocol, Self, TypeVar
 
 from torch import Tensor
 
@@ -30,17 +30,30 @@ class Use(ABC):
     """How one operand of one node gets its gradient, row by row.
 
     Attributes:
+        node: The node. `at` puts another in its place.
+        anchor: The number of the linear map that it is, or is the bias of, in the graph.
         label: The rule's name, as `explain` shows it.
         row_axes: The axes of the node's output whose entries add up in the operand's gradient.
             An experiment finds out whether they run over the samples, and in which order.
         is_linear: Whether the node is linear in the operand.
         groups_itself: Whether `form` takes the cotangent as the node gives it.
+        is_structural: Whether it was built from shapes and settings alone, and no saved tensor.
+            It then serves later graphs too.
     """
 
+    node: Node
+    anchor: int | None = None
     label: str
     row_axes: tuple[int, ...]
     groups_itself = False
     is_linear = True
+    is_structural = False
+
+    def at(self, node: Node) -> Self:
+        """A structural use that has made no form yet, for the like node of another graph."""
+        moved = object.__new__(type(self))
+        vars(moved).update(vars(self), node=node)
+        return moved
 
     @abstractmethod
     def form(self, cotangent: Tensor, group: Grouping) -> Form:

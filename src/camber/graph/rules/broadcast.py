@@ -23,10 +23,9 @@ class Broadcast(Use):
 
     Args:
         operand: The operand, with axes of size one wherever it is broadcast.
-
-    Attributes:
-        anchor: For a bias, the node of its linear map.
     """
+
+    is_structural = True
 
     def __init__(
         self, label: str, node: Node, operand: Tensor, factor: Factor | None = None
@@ -36,7 +35,6 @@ class Broadcast(Use):
         sizes = (1,) * (len(self.shape) - operand.ndim) + tuple(operand.shape)
         self.row_axes = tuple(axis for axis, size in enumerate(sizes) if size == 1)
         self.place = Place.of(operand.squeeze())
-        self.anchor = node
 
     def form(self, cotangent: Tensor, group: Grouping) -> Form:
         factor = 1 if self.factor is None else self.factor(self.node)

@@ -15,7 +15,7 @@ from camber.objective.nodes import Node, output_shape
 
 @rule(("Convolution", 1))
 class Convolution(Use):
-    label, row_axes = "convolution", (0,)
+    label, row_axes, is_structural = "convolution", (0,), True
 
     def __init__(self, node: Node, weight: Tensor) -> None:
         axes, groups, transposed = weight.ndim - 2, node._saved_groups, node._saved_transposed
@@ -37,4 +37,4 @@ class Convolution(Use):
         valid = group.valid
         if valid is not None:
             valid = torch.repeat_interleave(valid, math.prod(self.window.positions), 1)
-        return Outer(self.place, left, patches, valid, self.node)
+        return Outer(self.place, left, patches, valid, self.anchor)
