@@ -267,8 +267,15 @@ def test_layer_norm_under_a_derivative_in_the_forward_pass():
     assert_near(camber.Hessian(problem.objective()).to_dense(), problem.hessian, 1e-6)
 
 
-def test_group_norm_behind_a_frozen_convolution():
-    layers = nn.Conv2d(3, 16, 3), nn.GroupNorm(4, 16), nn.AdaptiveMaxPool2d(1), nn.Conv2d(16, 3, 1)
+@pytest.mark.parametrize("kernel", [3, 32])  # one pixel looks contiguous in either layout
+def test_group_norm_behind_a_frozen_convolution(kernel, monkeypatch):
+    monkeypatch.setattr(cutting, "_WORTH_RESTRIDING", 0)
+    layers = (
+        nn.Conv2d(3, 16, kernel),
+        nn.GroupNorm(4, 16),
+        nn.AdaptiveMaxPool2d(1),
+        nn.Conv2d(16, 3, 1),
+    )
     model = nn.Sequential(*layers, nn.Flatten())
     model[0].requires_grad_(False)
     problem = Problem(

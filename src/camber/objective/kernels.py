@@ -148,7 +148,10 @@ def unfused_layer_norm(
 
 def group_norm(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """On a channels-last input that needs no gradient, the CPU's backward crashes the process."""
-    return F.group_norm(input.contiguous(), *args, **kwargs)
+    input = input.contiguous()
+    if 1 in input.shape[1:]:  # such an axis may keep a stride that says channels-last
+        input = input.flatten().view(input.shape)
+    return F.group_norm(input, *args, **kwargs)
 
 
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
