@@ -226,6 +226,14 @@ def distances_to_prototypes():
 
 
 @problem
+def distances_between_parameters():
+    def run(self, x):  # `torch.vmap` gets the backward of these distances wrong
+        return x @ torch.cdist(self.anchors, self.prototypes)
+
+    return classifier(Net(run, anchors=torch.randn(4, 2), prototypes=torch.randn(3, 2)), real(4))
+
+
+@problem
 def bilinear_layer():
     return classifier(
         Net(lambda self, x: self.form(x, x.cos()).tanh(), form=nn.Bilinear(2, 2, 3)), real(2)

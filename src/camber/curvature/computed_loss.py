@@ -12,8 +12,9 @@ from torch import Tensor
 
 from camber.base.errors import CamberError, InvalidArgument
 from camber.base.memory import require_fit
+from camber.objective.batched import Hooks, pull_back_many
 from camber.objective.existing_graph import second_order_safe
-from camber.objective.nodes import gradients, pull_back_many, walk
+from camber.objective.nodes import gradients, walk
 
 _CHUNK_BYTES = 2**27
 
@@ -110,9 +111,8 @@ def _dense(loss: Tensor, tensors: list[Tensor]) -> Tensor:
         rows = matrix[start : start + step]
         units = torch.zeros_like(rows)
         units.diagonal(start).fill_(1)
-        for block, part in zip(
-            rows.split(sizes, 1), pull_back_many([slope], tensors, [units]), strict=True
-        ):
+        products = pull_back_many(slope, tensors, units, Hooks.UNKNOWN)
+        for block, part in zip(rows.split(sizes, 1), products, strict=True):
             if part is not None:
                 block.copy_(part.reshape(block.shape))
     if not bool(matrix.isfinite().all()):

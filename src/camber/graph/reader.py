@@ -1,6 +1,5 @@
 """Turns cotangents of the output into per-sample gradients."""
 
-import warnings
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -16,17 +15,12 @@ from camber.graph.place import Place, stand_in
 from camber.graph.rank_one import SampleRows
 from camber.graph.routes import Direct, Route, Router, Through
 from camber.graph.sample_gradient import SampleGradient
+from camber.graph.through import pull_through
+from camber.objective.batched import Hooks, pull_back_each, pull_back_many
 from camber.objective.cutting import CACHE_BYTES
 from camber.objective.evaluation import Piece
 from camber.objective.losses.base import Column
-from camber.objective.nodes import (
-    Node,
-    output_shape,
-    pull_back_each,
-    pull_back_many,
-    run_node,
-    runs_python,
-)
+from camber.objective.nodes import Node, output_shape, runs_python
 
 _SMALL = 2**26  # bytes that are not worth saving
 _MOST_COLUMNS = 32
@@ -122,7 +116,8 @@ class Reader:
     def columns_at_once(self) -> int:
         """As many as stay in the cache. A small graph is faster with several in each pass."""
         piece = self.piece
-        if not piece.graph_bytes or piece.hooked or any(map(runs_python, piece.graph)):
+        is_plain = piece.hooks is Hooks.NONE and not any(map(runs_python, piece.graph))
+        if not (piece.graph_bytes and is_plain):
             return 1  # Python code would be handed batched tensors
         return max(min(self.vectors_at_once(), CACHE_BYTES // piece.graph_bytes, _MOST_COLUMNS), 1)
 
@@ -188,7 +183,9 @@ class Reader:
         use = step.use
         if use is None or use.label not in ("linear", "convolution", "embedding"):
             return Form(
-                step.place, partial(_pull_through, step, shared), shared.form.working_entries
+                step.place,
+                partial(pull_through, step, shared, self.piece.facts),
+                shared.form.working_entries,
             )
         rows = rows_first(shared.explicit(EVERY), use.row_axes, 1)
         rows = rows.reshape(len(rows), -1, *rows.shape[1 + len(use.row_axes) :])
@@ -217,7 +214,7 @@ class Reader:
         step = self.vectors_at_once()
         for start in range(0, len(chosen), step):
             masks = loss.spread(chosen[start : start + step, None] == every)
-            found = pull_back_many([loss.output], leaves, [cotangent * masks])
+            found = pull_back_many(loss.output, leaves, cotangent * masks, self.piece.hooks)
             for result, part in zip(results, found, strict=True):
                 if part is not None:
                     result[start : start + step] = part
@@ -227,21 +224,3 @@ class Reader:
         """How many cotangents one batched backward pass may carry."""
         each = max(self.piece.graph_bytes, 4 * self.piece.loss.output.nbytes, 1)
         return max(min(min(_SMALL, self.memory) // each, 256), 1)
-
-
-def _pull_through(step: Through, shared: SampleGradient, samples: slice) -> Tensor:
-    """Runs the one node backward for each sample."""
-    cotangents = shared.explicit(samples)
-    expected = step.node._input_metadata[0]
-
-    def backward(cotangent: Tensor) -> Tensor:
-        result = run_node(step.node, cotangent.to(expected.device, expected.dtype))[step.position]
-        return (result.to_dense() if result.is_sparse else result).sum_to_size(step.place.size)
-
-    with torch.no_grad(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There is a performance drop")
-        try:
-            pulled = torch.vmap(backward)(cotangents)
-        except RuntimeError:  # it cannot be batched; a true failure recurs in the loop
-            pulled = torch.stack([backward(cotangent) for cotangent in cotangents])
-    return pulled.to(cotangents, memory_format=torch.contiguous_format, copy=True)

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from camber.base.errors import CamberError
 from camber.objective import batches, parameters
+from camber.objective.batched import Hooks
 from camber.objective.batches import Batch
 from camber.objective.channels_last import with_channels_last
 from camber.objective.forward import run_forward
@@ -27,7 +28,7 @@ from camber.objective.padding import noting_masks
 from camber.objective.precision import coarsest, summing_dtype
 from camber.objective.ranks import Tally
 from camber.objective.reordering import pooling_first
-from camber.objective.substitutes import Substitutes, differentiable
+from camber.objective.substitutes import OPTIONAL_HOOKS, Substitutes, differentiable
 
 if TYPE_CHECKING:
     from camber.objective.objective import Objective
@@ -44,7 +45,7 @@ class Piece:
         outputs: What `forward` gave the loss.
         weighed: Whether the loss's reduction and weight are settled.
         random: Whether the model drew random numbers.
-        hooked: Whether the user's code may have put hooks on the graph.
+        hooks: Whether the user's code has put any on the graph.
         masks: The (N, T) attention masks, if the job asked for them.
         offset: The position of the first sample in this rank's data.
         batch_index: Which batch the samples come from.
@@ -67,7 +68,7 @@ class Piece:
     coupling: str | None = None
     facts: dict[Any, Any] = field(default_factory=dict)
     buffers: Buffers | None = None
-    hooked: bool = True
+    hooks: Hooks = Hooks.UNKNOWN
     overall: Tally | None = None
 
     @property
@@ -82,7 +83,7 @@ class Piece:
     @cached_property
     def scales_by_sample(self) -> bool:
         """Whether scaling a sample's cotangent scales its gradient, with no underflow."""
-        is_linear = not (self.hooked or any(map(is_custom, self.graph)))
+        is_linear = self.hooks is Hooks.NONE and not any(map(is_custom, self.graph))
         is_separate = not (self.coupling or self.loss.bypass)
         return is_linear and is_separate and coarsest(self.graph).itemsize >= 4
 
@@ -202,12 +203,12 @@ class Evaluator:
         else:
             loss, weighed = self.loss_of(outputs, target, samples, seed)
         piece = Piece(loss, outputs, batch, seed, channels_last, weighed, random, masks)
-        piece.buffers, piece.hooked = buffers, self._hooks
+        piece.buffers, piece.hooks = buffers, Hooks.SEEN if self._hooks else Hooks.NONE
         return piece
 
     def _note_hook(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         self._hooks = True
-        return function(*args, **kwargs)
+        return OPTIONAL_HOOKS.get(function, function)(*args, **kwargs)
 
     def _buffers(self) -> Buffers | None:
         if not self.objective.is_step:

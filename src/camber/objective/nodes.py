@@ -158,27 +158,3 @@ def gradients(
     """`pull_back` to tensors, with zeros for those that are not used."""
     found = pull_back(outputs, inputs, cotangents, create_graph=create_graph)
     return [torch.zeros_like(x) if g is None else g for g, x in zip(found, inputs, strict=True)]
-
-
-def pull_back_many(
-    outputs: Sequence[Any], inputs: Sequence[Any], cotangents: Sequence[Tensor]
-) -> list[Tensor | None]:
-    """`pull_back` for cotangents with a leading axis of k vectors, which the results have too."""
-    count = len(cotangents[0])
-    if count > 1:
-        try:
-            return pull_back(outputs, inputs, cotangents, batched=True)
-        except RuntimeError:
-            pass  # some backward cannot be batched; a true failure recurs in the loop below
-    rows = [pull_back(outputs, inputs, [c[i] for c in cotangents]) for i in range(count)]
-    return [None if c[0] is None else torch.stack(c) for c in zip(*rows, strict=True)]
-
-
-def pull_back_each(
-    output: Tensor, inputs: Sequence[Any], cotangents: Sequence[Tensor]
-) -> list[list[Tensor | None]]:
-    """`pull_back` for each cotangent, in one pass."""
-    if len(cotangents) == 1:
-        return [pull_back([output], inputs, cotangents)]
-    found = pull_back_many([output], inputs, [torch.stack(list(cotangents))])
-    return [[None if g is None else g[i] for g in found] for i in range(len(cotangents))]

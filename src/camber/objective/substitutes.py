@@ -29,7 +29,20 @@ def _unfused(recurrence: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return recurrence(*args, **kwargs)
 
 
+def _if_differentiated(
+    add_hook: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """Experiments and `params` freeze weights, where the model expects to have a graph."""
+    return add_hook(
+        tensor if tensor.requires_grad else tensor.detach().requires_grad_(), *args, **kwargs
+    )
+
+
+OPTIONAL_HOOKS: Substitutes = {
+    f: partial(_if_differentiated, f) for f in (Tensor.register_hook, Tensor.retain_grad)
+}
 _ALWAYS: Substitutes = {
+    **OPTIONAL_HOOKS,
     F.embedding: kernels.embedding,
     F.embedding_bag: kernels.embedding_bag,
     F.group_norm: kernels.group_norm,

@@ -21,9 +21,10 @@ from camber.graph.ownership import rows_first
 from camber.graph.reader import Cotangents, Reader
 from camber.graph.routes import Direct
 from camber.graph.sample_gradient import SampleGradient
+from camber.objective.batched import Hooks, pull_back_many
 from camber.objective.evaluation import Piece
 from camber.objective.losses.given import GivenLoss
-from camber.objective.nodes import output_shape, pull_back, pull_back_many
+from camber.objective.nodes import output_shape, pull_back
 from camber.objective.precision import agree, noise_like, rounding
 from camber.objective.ranks import Tally
 from camber.quantities.gauss_newton import DiagonalReducer
@@ -42,11 +43,13 @@ def _unit_vectors(like: Tensor, step: int) -> Iterator[tuple[Tensor, Tensor]]:
         yield entries, units.view(-1, *like.shape)
 
 
-def _diagonal(slope: Tensor, leaf: Tensor, step: int, tick: Callable[[int], None]) -> Tensor:
+def _diagonal(
+    slope: Tensor, leaf: Tensor, step: int, hooks: Hooks, tick: Callable[[int], None]
+) -> Tensor:
     """The diagonal of ∂slope/∂leaf."""
     diagonal = leaf.new_zeros(leaf.numel())
     for entries, units in _unit_vectors(slope, step):
-        products = pull_back_many([slope], [leaf], [units])[0]
+        products = pull_back_many(slope, [leaf], units, hooks)[0]
         if products is None:
             break
         diagonal[entries] = products.reshape(len(entries), -1).gather(1, entries[:, None])[:, 0]
@@ -107,7 +110,7 @@ def penalty_diagonal(slope: Tensor, leaf: Tensor) -> Tensor:
         return torch.zeros_like(leaf)
     if agree(sums * probe, probed, rounding(leaf.dtype) / 16):
         return sums
-    return _diagonal(slope, leaf, 256, lambda count: None)
+    return _diagonal(slope, leaf, 256, Hooks.UNKNOWN, lambda count: None)
 
 
 class _Products:
@@ -118,6 +121,7 @@ class _Products:
     ) -> None:
         self.reducer, self.piece, self.reader, self.job = reducer, piece, reader, reducer.job
         self.root, self.cotangent = piece.loss.start(differentiable=True)
+        self.hooks = piece.hooks
         each = 4 * max(piece.graph_bytes, piece.loss.output.nbytes)
         self.step = max(min(min(2**27, self.job.memory // 4) // each, 512), 1)
         self._started, self._done, self._count = time.perf_counter(), 0, 0
@@ -186,7 +190,7 @@ class _Products:
             channel, position = columns // positions, columns % positions
             units = slope.new_zeros(len(columns), slope.numel())
             units.scatter_(1, numbers[channel, position].to(slope.device), 1)
-            products = pull_back_many([slope], [edge], [units.view(-1, *slope.shape)])[0]
+            products = pull_back_many(slope, [edge], units.view(-1, *slope.shape), self.hooks)[0]
             if products is None:
                 return
             products = products.reshape(len(columns), -1).to(inputs)
@@ -212,7 +216,7 @@ class _Products:
         if not self.reducer.per_sample:
             slope = self._slope(leaf, self.cotangent)
             if slope is not None:
-                self.reducer.record(name, _diagonal(slope, leaf, self.step, self._tick))
+                self.reducer.record(name, _diagonal(slope, leaf, self.step, self.hooks, self._tick))
         elif step is not None:
             self._by_entries_and_rows(name, step)
         else:
@@ -221,14 +225,16 @@ class _Products:
                 mask = loss.spread(torch.arange(loss.samples, device=loss.output.device) == sample)
                 own = pull_back([loss.output], [leaf], [slope * mask], create_graph=True)[0]  # type: ignore[operator]
                 if own is not None:
-                    row += _diagonal(own, leaf, self.step, tick).to(row)
+                    row += _diagonal(own, leaf, self.step, self.hooks, tick).to(row)
 
     def _by_entries_and_rows(self, name: str, step: Direct) -> None:
         """A product reaches the parameter through its one use, whose rule splits it by sample."""
         leaf, rows = self.job.parameters[name], self.reducer.rows[name].view(self.piece.samples, -1)
         slope = self._slope(leaf, self.cotangent)
-        for entries, units in () if slope is None else _unit_vectors(slope, self.step):
-            products = pull_back_many([slope], [GradientEdge(step.node, 0)], [units])[0]
+        if slope is None:
+            return
+        for entries, units in _unit_vectors(slope, self.step):
+            products = pull_back_many(slope, [GradientEdge(step.node, 0)], units, self.hooks)[0]
             if products is None:
                 return
             for entry, product in zip(entries.tolist(), products, strict=True):
