@@ -110,12 +110,20 @@ class Router:
     def _findings(self) -> tuple[dict[_RowsKey, Ownership | None], dict[Any, KnownRoute]]:
         """The owners and the routes that earlier graphs of this wiring had."""
         piece = self.piece
-        batch = piece.samples, bool(piece.coupling), piece.loss.output.shape
-        key = "routes", signature(self.graph, _SETTINGS), batch, tuple(RULES.values())
-        return remember(piece.facts, key, lambda: ({}, {}))
+        wiring = signature(self.graph, _SETTINGS), piece.samples, bool(piece.coupling)
+        owners = remember(piece.facts, ("owners", wiring, piece.loss.output.shape), dict)
+        # Routes take more memory, so those of the last shape alone are kept.
+        routes = remember(piece.facts, ("routes", wiring), dict)
+        latest = piece.loss.output.shape, tuple(RULES.values())
+        if latest not in routes:
+            routes.clear()
+        return owners, routes.setdefault(latest, {})
+
+    def _start(self, name: str, parameter: Tensor) -> tuple[int, tuple[int, ...]]:
+        return self._numbers[self.leaves[name]], parameter.shape
 
     def _recall(self, name: str, parameter: Tensor) -> bool:
-        known = self._known_routes.get((self._numbers[self.leaves[name]], parameter.shape))
+        known = self._known_routes.get(self._start(name, parameter))
         if known is None or not known.holds(self._structures):
             return False
         route = self.routes[name] = []
@@ -142,18 +150,13 @@ class Router:
         for step in self.routes[name]:
             if not (isinstance(step, Direct) and step.use.is_structural):
                 return
-            if (
-                self.piece.samples > 1
-                and self._key((step.node, step.use.row_axes)) not in self._known
-            ):
+            rows = step.node, step.use.row_axes
+            if self.piece.samples > 1 and self._key(rows) not in self._known:
                 return  # the data decides who owns its rows
             steps.append((self._numbers[step.node], step.use.at(None), step.ownership))
-        met = {
-            number: self._structures[number] for number in map(self._numbers.__getitem__, self._met)
-        }
-        self._known_routes[self._numbers[self.leaves[name]], parameter.shape] = KnownRoute(
-            met, steps
-        )
+        numbers = (self._numbers[node] for node in self._met)
+        met = {number: self._structures[number] for number in numbers}
+        self._known_routes[self._start(name, parameter)] = KnownRoute(met, steps)
 
     def _follow(self, source: Node, output: int, operand: Tensor, depth: int) -> Route:
         if source not in self.consumers:
