@@ -8,9 +8,9 @@ from torch import Tensor
 
 from camber.graph.routes import Through
 from camber.graph.sample_gradient import SampleGradient
-from camber.objective.batched import checked_vmap, quiet_vmap
+from camber.objective.batched import WRONG_UNDER_VMAP, checked_vmap, quiet_vmap
 from camber.objective.experiments import remember
-from camber.objective.nodes import run_node
+from camber.objective.nodes import kind, run_node
 
 
 def pull_through(
@@ -31,7 +31,8 @@ def pull_through(
     with torch.no_grad():
         found = None
         with suppress(RuntimeError):  # it cannot be batched; a true failure recurs in the loop
-            found = (quiet_vmap if is_right in facts else checked_vmap)(backward, cotangents)
+            if kind(step.node) not in WRONG_UNDER_VMAP:
+                found = (quiet_vmap if is_right in facts else checked_vmap)(backward, cotangents)
         if found and is_right not in facts and bool(found[0].any()):  # zeros show nothing
             remember(facts, is_right, lambda: True)
         pulled = found[0] if found else torch.stack([backward(c)[0] for c in cotangents])

@@ -1,10 +1,11 @@
 """Many cotangents in one backward pass.
 
 PyTorch has two ways, each with its faults. `torch.vmap` batches the most operations, but a few
-wrongly (the backward of `cdist`), and a gradient that is retained under it breaks every later pass.
-`is_grads_batched` loops over most operations, and crashes where Python code reads `.data`.
+wrongly or with a copy for each vector, and a gradient that is retained under it breaks every later
+pass. `is_grads_batched` loops over most operations, and crashes where Python reads `.data`.
 """
 
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -14,10 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from camber.objective.nodes import pull_back
-from camber.objective.precision import uniform, widened
+from camber.objective.nodes import Graph, is_custom, kind, pull_back, walk
+from camber.objective.precision import coarsest, uniform, widened
 
 Linear = Callable[[Tensor], dict[int, Tensor]]
+
+# Found by comparing with plain passes, on PyTorch's sample inputs for 540 operations.
+WRONG_UNDER_VMAP = frozenset({"Cdist", "Roll"})
+_COPIES_MATRICES = re.compile("[Bb]mm|Linalg|Solve|Cholesky|Ormqr")
 
 
 class Hooks(Enum):
@@ -35,7 +40,10 @@ def quiet_vmap(function: Linear, vectors: Tensor) -> dict[int, Tensor]:
 
 
 def checked_vmap(function: Linear, vectors: Tensor) -> dict[int, Tensor] | None:
-    """`torch.vmap`, or `None` if a plain call on a random sum of the vectors disagrees with it."""
+    """`torch.vmap`, or `None` if a plain call on a random sum of the vectors disagrees with it.
+
+    This guards against faults of other versions and devices, unless larger terms hide them.
+    """
     found = quiet_vmap(function, vectors)
     weights = 1 + uniform((len(vectors),), widened(vectors[:0]), torch.Generator().manual_seed(0))
     weights[::2] *= -1
@@ -50,6 +58,13 @@ def checked_vmap(function: Linear, vectors: Tensor) -> dict[int, Tensor] | None:
     return found
 
 
+def _suits_vmap(graph: Graph) -> bool:
+    """Half precision is too coarse for the check, and a custom backward may hold anything."""
+    kinds = set(map(kind, graph))
+    is_risky = kinds & WRONG_UNDER_VMAP or any(map(_COPIES_MATRICES.search, kinds))
+    return not (is_risky or any(map(is_custom, graph))) and coarsest(graph).itemsize >= 4
+
+
 def pull_back_many(
     output: Tensor, inputs: Sequence[Any], cotangents: Tensor, hooks: Hooks
 ) -> list[Tensor | None]:
@@ -61,8 +76,12 @@ def pull_back_many(
 
     if len(cotangents) > 2 and hooks is not Hooks.SEEN:
         with suppress(RuntimeError):  # it cannot be batched; a true failure recurs in the loop
-            if hooks is Hooks.NONE and (found := checked_vmap(reached, cotangents)) is not None:
-                return [found.get(index) for index in range(len(inputs))]
+            if hooks is Hooks.NONE:
+                graph = walk(output)
+                if _suits_vmap(graph) and (found := checked_vmap(reached, cotangents)):
+                    return [found.get(index) for index in range(len(inputs))]
+                if any(map(is_custom, graph)):
+                    quiet_vmap(reached, cotangents[:1])  # raises where the next line would crash
             return pull_back([output], inputs, [cotangents], batched=True)
     rows = [pull_back([output], inputs, [cotangent]) for cotangent in cotangents]
     return [None if c[0] is None else torch.stack(c) for c in zip(*rows, strict=True)]
