@@ -75,8 +75,10 @@ class Cotangents:
     def form(self, step: Direct, group: _Grouping) -> Form | None:
         node, use, axes = step.node, step.use, step.use.row_axes
         cotangent = self._reached[node]
-        if cotangent is None or use.groups_itself:
-            return None if cotangent is None else use.form(cotangent, group)
+        if cotangent is None:
+            return None
+        if use.groups_itself:
+            return use.form(cotangent, group)
         if axes == (0,) and cotangent.ndim == 2 and step.ownership.is_identity(cotangent.shape[0]):
             if node not in self._by_row:
                 self._by_row[node] = SampleRows(group.cast(cotangent))

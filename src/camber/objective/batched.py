@@ -59,10 +59,10 @@ def checked_vmap(function: Linear, vectors: Tensor) -> dict[int, Tensor] | None:
 
 
 def _suits_vmap(graph: Graph) -> bool:
-    """Half precision is too coarse for the check, and a custom backward may hold anything."""
+    """For built-in nodes. Half precision is too coarse for the check."""
     kinds = set(map(kind, graph))
     is_risky = kinds & WRONG_UNDER_VMAP or any(map(_COPIES_MATRICES.search, kinds))
-    return not (is_risky or any(map(is_custom, graph))) and coarsest(graph).itemsize >= 4
+    return not is_risky and coarsest(graph).itemsize >= 4
 
 
 def pull_back_many(
@@ -78,10 +78,10 @@ def pull_back_many(
         with suppress(RuntimeError):  # it cannot be batched; a true failure recurs in the loop
             if hooks is Hooks.NONE:
                 graph = walk(output)
-                if _suits_vmap(graph) and (found := checked_vmap(reached, cotangents)):
+                if any(map(is_custom, graph)):  # it may hold anything, so vmap only tries it
+                    quiet_vmap(reached, cotangents[:1])  # raises where the other way would crash
+                elif _suits_vmap(graph) and (found := checked_vmap(reached, cotangents)):
                     return [found.get(index) for index in range(len(inputs))]
-                if any(map(is_custom, graph)):
-                    quiet_vmap(reached, cotangents[:1])  # raises where the next line would crash
             return pull_back([output], inputs, [cotangents], batched=True)
     rows = [pull_back([output], inputs, [cotangent]) for cotangent in cotangents]
     return [None if c[0] is None else torch.stack(c) for c in zip(*rows, strict=True)]

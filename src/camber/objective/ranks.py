@@ -41,6 +41,11 @@ class Tally:
         return self.samples / self.weight if self.reduction == "mean" else 1.0
 
     @property
+    def square_scale(self) -> float:
+        """The mean of the squares of the ∇ℓₙ is this times the sum of those of the totals."""
+        return self.sample_scale**2 / self.samples
+
+    @property
     def term_scale(self) -> float:
         """The loss of a term that counts as a sample is this times the term."""
         return self.terms / self.weight if self.reduction == "mean" else 1.0

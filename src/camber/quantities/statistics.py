@@ -118,7 +118,7 @@ class SecondMomentReducer(Reducer):
             self.accumulate_moment(piece, name, gradient, SQUARES)
 
     def scale(self, tally: Tally) -> float:
-        return tally.sample_scale**2 / tally.samples
+        return tally.square_scale
 
     def result(self, tally: Tally) -> dict[str, Tensor]:
         return self.scaled_sums(self.scale(tally))
@@ -155,6 +155,9 @@ class VarianceReducer(Reducer):
                 self.totals[name], self.scatters[name] = total, scatter.contiguous()
         self.count += new
 
+    def scale(self, tally: Tally) -> float:
+        return tally.square_scale
+
     def result(self, tally: Tally) -> dict[str, Tensor]:
         sweep, self.sums = self.job.sweep, self.scatters
         if sweep is not None and sweep.objective.group is not None:
@@ -164,4 +167,4 @@ class VarianceReducer(Reducer):
                 gap = totals[name] / max(self.count, 1) - overall / tally.samples
                 centred[name] = self.scatters.get(name, 0) + self.count * gap.square()
             self.sums = sweep.add_up(centred)
-        return self.scaled_sums(tally.sample_scale**2 / tally.samples)
+        return self.scaled_sums(self.scale(tally))

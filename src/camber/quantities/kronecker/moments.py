@@ -87,23 +87,22 @@ def _stretches(patches: Patches, offset: int) -> Iterator[tuple[int, int, list[i
             yield first, last, covering
 
 
-def symmetric(total: Tensor, factor: float) -> Tensor:
-    """The whole matrix, times `factor`. It overwrites `total`."""
+def symmetric(total: Tensor, factor: float) -> None:
+    """Makes `total` the whole matrix, times `factor`."""
     if total.ndim == 2:
-        return total.mul_(factor)
+        total.mul_(factor)
+        return
     for start, stop in _bands(total):
         total[:, start:stop, :stop].mul_(factor)
         _mirror(total, start, stop)
-    return total
 
 
-def write_symmetric(total: Tensor, rows: Tensor, factor: float) -> Tensor:
+def write_symmetric(total: Tensor, rows: Tensor, factor: float) -> None:
     """Fills a (1, W, W) tensor with `factor` times Σ r rᵀ over a few (R, W) rows."""
     for start, stop in _bands(total, round(rows.numel() / _ENTRIES_FOR_A_BAND)):
         band = total[0, start:stop, :stop]
         summed_products(rows[:, start:stop], rows[:, :stop], band, factor, overwrite=True)
         _mirror(total, start, stop)
-    return total
 
 
 def _mirror(total: Tensor, start: int, stop: int) -> None:
