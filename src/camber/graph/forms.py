@@ -178,7 +178,7 @@ class Outer(Form):
     @property
     def gram_cost(self) -> float:
         """Work with T × T Gram matrices, relative to that of explicit gradients."""
-        outputs, inputs = self.left.shape[3], self.right.shape[3]
+        outputs, inputs = self.place.size[1], self.right.shape[3]
         return self.positions * (inputs + outputs) / (inputs * outputs)
 
     def explicit(self, samples: slice) -> Tensor:

@@ -43,6 +43,10 @@ class Ownership:
         """Whether row n of so many is all that sample n has."""
         return self.index is None and rows == self.samples and self.inner == 1
 
+    def has_blocks(self, blocks: int, rows: int) -> bool:
+        """Whether block n, of so many equal ones, is all that sample n has of these rows."""
+        return self.index is None and blocks == self.samples and rows == blocks * self.inner
+
     def group(self, tensor: Tensor, axes: int = 1) -> Tensor:
         """A tensor whose first `axes` axes run over the rows, as (N, T, …)."""
         rest, rows = tensor.shape[axes:], math.prod(tensor.shape[:axes])

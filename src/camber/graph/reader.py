@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from camber.graph.forms import EVERY, Explicit, Form
-from camber.graph.ownership import Ownership, Rows, rows_first
+from camber.graph.maxima import POOLS, Maxima, Pooling, pooling_at
+from camber.graph.ownership import Ownership, Rows, row_count, rows_first
 from camber.graph.place import Place, stand_in
 from camber.graph.rank_one import SampleRows
 from camber.graph.routes import Direct, Route, Router, Through
@@ -20,7 +21,7 @@ from camber.objective.batched import Hooks, pull_back_each, pull_back_many
 from camber.objective.cutting import CACHE_BYTES
 from camber.objective.evaluation import Piece
 from camber.objective.losses.base import Column
-from camber.objective.nodes import Node, output_shape, runs_python
+from camber.objective.nodes import Node, kind, output_shape, runs_python
 
 _SMALL = 2**26  # bytes that are not worth saving
 _MOST_COLUMNS = 32
@@ -67,8 +68,15 @@ class _Grouping:
 class Cotangents:
     """One pass's cotangents at the uses. A node's weight and bias share their sorting by sample."""
 
-    def __init__(self, reached: dict[Node, Tensor | None]) -> None:
+    def __init__(
+        self, reached: dict[Node, Tensor | None], poolings: dict[Node, Pooling] | None = None
+    ) -> None:
         self._reached = reached
+        self._maxima = {
+            node: Maxima(pooling, cotangent)
+            for node, pooling in (poolings or {}).items()
+            if (cotangent := reached.get(node)) is not None
+        }
         self._by_row: dict[Node, SampleRows] = {}
         self._grouped: dict[Rows, Tensor] = {}
 
@@ -77,6 +85,11 @@ class Cotangents:
         cotangent = self._reached[node]
         if cotangent is None:
             return None
+        if (maxima := self._maxima.get(node)) is not None:
+            is_plain = step.ownership.has_blocks(output_shape(node)[0], row_count((node, axes)))
+            if is_plain and (form := use.form_at_maxima(maxima, group)) is not None:
+                return form
+            cotangent = maxima.spread
         if use.groups_itself:
             return use.form(cotangent, group)
         if axes == (0,) and cotangent.ndim == 2 and step.ownership.is_identity(cotangent.shape[0]):
@@ -123,6 +136,15 @@ class Reader:
             return 1  # Python code would be handed batched tensors
         return max(min(self.vectors_at_once(), CACHE_BYTES // piece.graph_bytes, _MOST_COLUMNS), 1)
 
+    @cached_property
+    def _poolings(self) -> dict[Node, Pooling]:
+        """By convolution, where it has the results' type and device."""
+        if self.piece.hooks is not Hooks.NONE:  # one may change the cotangent on its way
+            return {}
+        graph = self.piece.graph
+        found = (pooling_at(graph, self.router.consumers, n) for n in graph if kind(n) in POOLS)
+        return {p.convolution: p for p in found if p is not None and p.is_like(self.like)}
+
     def read(
         self, columns: Iterator[Column], names: Collection[str], at_once: int
     ) -> Iterator[tuple[int, dict[str, SampleGradient]]]:
@@ -132,7 +154,8 @@ class Reader:
         """
         routes = {name: route for name, route in self.router.routes.items() if name in names}
         nodes = list({step.node: None for route in routes.values() for step in direct_uses(route)})
-        edges = [GradientEdge(node, 0) for node in nodes]
+        poolings = self._poolings
+        edges = [GradientEdge(poolings[n].start if n in poolings else n, 0) for n in nodes]
         while some := list(islice(columns, at_once)):
             found = pull_back_each(self.piece.loss.output, edges, [column for _, column in some])
             while some:
@@ -151,7 +174,7 @@ class Reader:
         names: Collection[str],
     ) -> dict[str, SampleGradient]:
         with torch.no_grad():
-            found = Cotangents(reached)
+            found = Cotangents(reached, self._poolings)
             uses = {name: self.forms(route, found) for name, route in routes.items()}
         if general := [name for name in self.router.general if name in names]:
             uses |= self._general(cotangent, general)

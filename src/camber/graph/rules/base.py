@@ -7,6 +7,7 @@ from typing import Protocol, Self, TypeVar
 from torch import Tensor
 
 from camber.graph.forms import Form
+from camber.graph.maxima import Maxima
 from camber.graph.rank_one import SampleRows
 from camber.objective.nodes import Node
 
@@ -15,6 +16,7 @@ class Grouping(Protocol):
     """Sorts the rows of a node's saved tensors by sample, and casts them to the working type."""
 
     valid: Tensor | None
+    like: Tensor
 
     def __call__(self, tensor: Tensor, axes: int = 1) -> Tensor:
         """A tensor whose first `axes` axes run over the rows, as (N, T, …)."""
@@ -61,6 +63,10 @@ class Use(ABC):
 
     def form_by_row(self, cotangents: SampleRows, group: Grouping) -> Form | None:
         """A cheaper form, if there is one, for an (N, O) output whose row n is sample n."""
+        return None
+
+    def form_at_maxima(self, maxima: Maxima, group: Grouping) -> Form | None:
+        """Likewise for a convolution's output that is pooled, and whose image n is sample n."""
         return None
 
 

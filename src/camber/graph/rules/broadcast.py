@@ -1,5 +1,6 @@
 """Scales and shifts that are broadcast over rows: biases, norm layers, position tables."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -7,8 +8,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from camber.graph.forms import Explicit, Form, Shift
+from camber.graph.maxima import Maxima
 from camber.graph.ownership import rows_first
 from camber.graph.place import Place
+from camber.graph.pooled import PooledShift
 from camber.graph.rank_one import RowShift, SampleRows
 from camber.graph.rules.base import RULES, Grouping, Use
 from camber.objective.nodes import Node, output_shape
@@ -52,6 +55,11 @@ class Broadcast(Use):
     def form_by_row(self, cotangents: SampleRows, group: Grouping) -> RowShift | None:
         is_bias = self.label == "shift" and (self.factor is None or self.factor(self.node) == 1)
         return RowShift(self.place, cotangents, self.anchor) if is_bias else None
+
+    def form_at_maxima(self, maxima: Maxima, group: Grouping) -> PooledShift | None:
+        if not maxima.pooling.is_direct:  # to gather them takes as long as to add all
+            return None
+        return PooledShift(self.place, maxima, math.prod(self.shape[2:]), self.anchor)
 
 
 def _shift(node: Node, operand: Tensor, factor: Factor | None = None) -> Use | None:

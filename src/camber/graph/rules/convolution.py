@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from camber.graph.forms import Outer
+from camber.graph.maxima import Maxima
 from camber.graph.patches import Patches, Window
 from camber.graph.place import Place
+from camber.graph.pooled import Bags, PooledOuter
 from camber.graph.rules.base import Grouping, Use, rule
 from camber.objective.kernels import per_axis
 from camber.objective.nodes import Node, output_shape
@@ -27,6 +29,7 @@ class Convolution(Use):
         self.place = Place.of((matrices.transpose(1, 2) if transposed else matrices).movedim(2, -1))
         self.node = node
         self._kept: Patches | None = None
+        self._kept_bags: Bags | None = None
 
     def form(self, cotangent: Tensor, group: Grouping) -> Outer:
         patches = self._kept or Patches(group(self.node._saved_input), self.window)
@@ -38,3 +41,14 @@ class Convolution(Use):
         if valid is not None:
             valid = torch.repeat_interleave(valid, math.prod(self.window.positions), 1)
         return Outer(self.place, left, patches, valid, self.anchor)
+
+    def form_at_maxima(self, maxima: Maxima, group: Grouping) -> PooledOuter | None:
+        bags = self._kept_bags
+        if bags is None:
+            bags = Bags(Patches(group(self.node._saved_input), self.window), maxima.pooling)
+            if not bags.pays(group.like):
+                return None
+            if group.may_keep(bags.patches.shape[0] * bags.entries_each):
+                bags.keep()
+                self._kept_bags = bags
+        return PooledOuter(self.place, maxima, bags, self.anchor)
