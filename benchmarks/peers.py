@@ -26,7 +26,7 @@ def result_bytes(result):
         return sum(map(result_bytes, result.values() if isinstance(result, dict) else result))
     if hasattr(result, "vectors"):
         return result.vectors.nbytes
-    factors = (factor for block in result.blocks.values() for factor in block.factors)
+    factors = (side.held for part in result.parts for side in part.sides)
     return sum({factor.data_ptr(): factor.nbytes for factor in factors}.values())
 
 

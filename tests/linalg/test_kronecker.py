@@ -9,6 +9,7 @@ from hypothesis import given, strategies as st
 from camber import CamberError
 from camber.linalg.kronecker import KroneckerOperator
 from camber.linalg.kronecker_block import Arrangement, KroneckerBlock, Run
+from camber.linalg.kronecker_root import Root
 from camber.linalg.layout import Layout
 
 LAYOUT = Layout(
@@ -92,6 +93,54 @@ def test_every_method_matches_the_dense_matrix(seed, convert, corrected):
         close(block.to_dense(), dense[LAYOUT.slices[name], LAYOUT.slices[name]])
     rows, columns = LAYOUT.slices["joint.weight"], LAYOUT.slices["joint.bias"]
     close(K.block("joint.weight", "joint.bias").to_dense(), dense[rows, columns])
+
+
+def thin(rng, convert, groups=2):
+    """An operator whose factors are roots, shared with a bias, and its dense matrix."""
+    left, right = rng.standard_normal((groups, 2, 5)), rng.standard_normal((groups, 3, 6))
+    B, A = 0.7 * left.mT @ left, 0.2 * right.mT @ right
+    shared, layout = Root(convert(left), 0.7), Layout({"w": (groups * 5, 6), "b": (groups * 5,)})
+    blocks = [
+        KroneckerBlock(Run("w", 0, groups * 30), shared, Root(convert(right), 0.2)),
+        KroneckerBlock(Run("b", 0, groups * 5), shared, None),
+    ]
+    return KroneckerOperator(layout, blocks), scipy.linalg.block_diag(*map(np.kron, B, A), *B)
+
+
+@given(st.integers(0, 999), st.sampled_from([np.asarray, torch.tensor]), st.integers(1, 2))
+def test_roots_serve_every_method_without_their_entries(seed, convert, groups):
+    K, dense = thin(np.random.default_rng(seed), convert, groups)
+    damped = dense + 0.3 * np.eye(len(dense))
+    close(K.to_dense(), dense)
+    close(K.inverse(0.3).to_dense(), np.linalg.inv(damped))
+    close(K.logdet(0.3), np.linalg.slogdet(damped)[1])
+    close(K.trace(), np.trace(dense))
+    close(K.layout.flatten(K.diagonal()), np.diag(dense))
+    close((7 * K).inverse(2.1).to_dense(), np.linalg.inv(7 * damped))
+    close((-1 * K).blocks["b"].to_dense(), -dense[-5 * groups :, -5 * groups :])
+    factored = [K.inverse(damping, factored=True).to_dense() for damping in (0.3, 1e-28)]
+    with pytest.raises(CamberError, match="singular"):
+        K.inverse(0)
+    assert K.parts[0].output is K.parts[1].output
+    assert all(side.thin for side in K.parts[0].sides)
+
+    close(K.moving_average(3 * K, 0.5).to_dense(), 2 * dense)  # this reads the entries
+    assert not any(side.thin for side in K.parts[0].sides)
+    close(factored[0], np.asarray(K.inverse(0.3, factored=True).to_dense()))
+    close(factored[1], np.asarray(K.inverse(1e-28, factored=True).to_dense()))
+
+
+def test_a_root_has_exact_zeros_whatever_the_damping():
+    rows = torch.randn(1, 3, 40)
+    K = KroneckerOperator(Layout({"b": (40,)}), [KroneckerBlock(Run("b", 0, 40), Root(rows), None)])
+    values = torch.linalg.svdvals(rows.double()).square()
+    close(K.logdet(1e-20), float(values.log().sum()) + 37 * np.log(1e-20), 1e-6)
+
+
+def test_a_write_to_the_entries_of_a_root_counts():
+    K, dense = thin(np.random.default_rng(0), np.asarray, 1)
+    K.blocks["b"].factors[0][:] *= 2
+    close(K.to_dense(), 2 * dense)
 
 
 def test_jax_arrays_work():

@@ -13,6 +13,7 @@ import torch
 import camber
 from camber.linalg.kronecker import KroneckerOperator
 from camber.linalg.kronecker_block import Arrangement, KroneckerBlock, Run
+from camber.linalg.kronecker_root import Root
 from camber.linalg.layout import Layout
 from camber.linalg.results import Density, Eigenpairs, Estimate, Solution
 from tests.linalg.matrices import assert_close, each_library
@@ -39,8 +40,18 @@ def kronecker(cast):
     )
 
 
+def with_roots():
+    """What the fixture of format 2 holds."""
+    left, right = Root(np.array([[[1.0, 2]]]), 0.5), Root(np.array([[[3.0, 0, 1]]]), 0.25)
+    blocks = [
+        KroneckerBlock(Run("w", 0, 6), left, right),
+        KroneckerBlock(Run("b", 0, 2), left, None),
+    ]
+    return KroneckerOperator(Layout({"w": (2, 3), "b": (2,)}), blocks)
+
+
 def everything():
-    """What the fixture holds."""
+    """What the fixture of format 1 holds."""
     row = torch.tensor([1.0, 2.5])
     return {
         "z": (row, row.bfloat16(), torch.arange(6).view(2, 3).T, torch.tensor(True), row[:0]),
@@ -87,6 +98,20 @@ def test_everything_returns_as_it_was(path):
 
 def test_format_1_stays_readable():
     assert_same(camber.load(FIXTURE), everything())
+
+
+def test_format_2_stays_readable():
+    found = camber.load(FIXTURE.with_name("format-2.safetensors"))
+    assert_same(found, with_roots())
+    assert found.parts[0].output is found.parts[1].output
+
+
+def test_collected_roots_return_with_the_same_draws(path):
+    model, batch = torch.nn.Linear(40, 30), (torch.randn(4, 40), torch.randn(4, 30))
+    K = camber.collect(camber.Objective(model, torch.nn.MSELoss(), batch), camber.KFAC())
+    camber.save(path, K)
+    assert path.stat().st_size < 4 * 40 * 40
+    assert_same(camber.load(path).sample(1.0, seed=0), K.sample(1.0, seed=0))
 
 
 @each_library
@@ -142,7 +167,7 @@ def test_a_truncated_file_is_refused(path, kept):
     [
         (None, "did not write"),
         ({"format": "pt"}, "did not write"),
-        ({"format": "camber", "version": "2"}, "newer"),
+        ({"format": "camber", "version": "3"}, "newer"),
         ({"format": "camber", "version": "1", "content": "{"}, "damaged"),
         ({"format": "camber", "version": "1", "content": json.dumps({"type": "novel"})}, "novel"),
     ],

@@ -9,6 +9,8 @@ from torch.nn import functional as F
 
 import camber
 from camber.objective import allocation
+from camber.quantities.kronecker import factors
+from camber.quantities.kronecker.backlog import Backlog
 from tests import zoo
 from tests.reference import Net, Problem, assert_near, classification, flat, mlp
 
@@ -153,6 +155,29 @@ def test_rows_that_wait_for_a_product_are_all_counted(sizes, memory):
     slopes = 2 * (model.layer(x) - y)
     assert_near(block.factors[0], slopes.T @ slopes)
     assert_near(block.factors[1], x.T @ x / len(x))
+
+
+WIDE_LAYERS = {
+    "linear": lambda: nn.Sequential(nn.Flatten(), nn.Linear(16, 12)),
+    "convolution": lambda: nn.Conv2d(4, 12, 2),
+    "transposed": lambda: nn.ConvTranspose2d(4, 12, 3, padding=2),
+}
+
+
+@pytest.mark.parametrize("layer", WIDE_LAYERS)
+@pytest.mark.parametrize("kind", [camber.KFAC, camber.EKFAC])
+@pytest.mark.parametrize("bias", ["separate", "joint"])
+def test_few_rows_give_what_their_matrix_gives(layer, kind, bias):
+    size = 3 if layer == "transposed" else 2
+    model = nn.Sequential(WIDE_LAYERS[layer](), nn.Flatten()).double()
+    batch = torch.randn(5, 4, size, size, dtype=torch.float64), torch.randint(12, (5,))
+    objective = Problem(model, nn.CrossEntropyLoss(), batch).objective(3, 2)
+    found = camber.collect(objective, kind(bias=bias))
+    assert [bool(side.thin) for side in found.parts[0].sides] == [True, bias == "separate"]
+    with mock.patch.object(factors, "Backlog", lambda memory: Backlog(0)):
+        expected = camber.collect(objective, kind(bias=bias))
+    assert_near(found.to_dense(), expected.to_dense())
+    assert_near(found.inverse(0.1).to_dense(), expected.inverse(0.1).to_dense())
 
 
 def test_sampled_factors_converge():

@@ -20,7 +20,7 @@ from safetensors import SafetensorError, safe_open
 
 from camber.base.errors import CamberError, InvalidArgument
 
-VERSION = 1
+VERSION = 2
 
 _CODES = {
     "float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "bool": "BOOL",

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from camber.base.errors import CamberError
 from camber.hbp.chain import Stage
 from camber.linalg.kronecker_block import Arrangement, KroneckerBlock, Run
+from camber.linalg.kronecker_root import Root
 
 
 @dataclass(frozen=True)
@@ -44,13 +45,13 @@ class Factors:
         return replace(self, output=self.output + other.output, input=mean, rows=rows, root=root)
 
     def block(self) -> KroneckerBlock:
+        is_thin = self.root is not None and Root.is_thin(*self.root.shape[1:])
         return KroneckerBlock(
             self.run,
             self.output,
-            self.input,
+            Root(self.root) if self.root is not None and is_thin else self.input,
             arrangement=self.arrangement,
             bias=self.bias,
-            input_root=self.root,
         )
 
 

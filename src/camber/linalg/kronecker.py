@@ -36,12 +36,12 @@ class KroneckerOperator(Operator):
     def __init__(self, layout: Layout, blocks: Iterable[KroneckerBlock]) -> None:
         self.layout, self.parts = layout, tuple(blocks)
         _require_tiling(layout, [run for part in self.parts for run in part.runs])
-        known: dict[int, Factor] = {}
+        known: dict[Any, Factor] = {}
         for part in self.parts:
-            part.output = known.setdefault(id(part.output.array), part.output)
-            part.input = part.input and known.setdefault(id(part.input.array), part.input)
-        like = self.parts[0].output.array
-        if any(side.array.dtype != like.dtype for side in known.values()):
+            part.output = known.setdefault(part.output.identity, part.output)
+            part.input = part.input and known.setdefault(part.input.identity, part.input)
+        like = self.parts[0].output.held
+        if any(side.held.dtype != like.dtype for side in known.values()):
             raise InvalidArgument("All Kronecker factors must have the same dtype.")
         shape = (layout.size, layout.size)
         super().__init__(

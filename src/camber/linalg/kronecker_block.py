@@ -10,6 +10,7 @@ from array_api_compat import array_namespace
 
 from camber.base.errors import CamberError, InvalidArgument
 from camber.linalg.kronecker_factor import Factor, multiply
+from camber.linalg.kronecker_root import Root
 from camber.linalg.layout import Array
 
 MatrixMap = Callable[[Array], Array]  # from (…, G, O, I) to the same shape
@@ -57,26 +58,24 @@ class KroneckerBlock:
 
     Args:
         run: The entries of the weight.
-        output_factor: B, of shape (G, O, O), or its diagonal (G, O).
-        input_factor: A, of shape (G, I, I), or its diagonal (G, I). With `None` the block is B.
+        output_factor: B, of shape (G, O, O), or its diagonal (G, O), or its root.
+        input_factor: A likewise, for I. With `None` the block is B.
         arrangement: How the run becomes (G, O, I). Default: a plain reshape.
         bias: Entries that form the last of the I columns.
-        input_root: An R of shape (G, r, I) with A = RᵀR, where one is at hand.
     """
 
     def __init__(
         self,
         run: Run,
-        output_factor: Array,
-        input_factor: Array | None,
+        output_factor: Array | Root,
+        input_factor: Array | Root | None,
         *,
         arrangement: Arrangement | None = None,
         bias: Run | None = None,
-        input_root: Array | None = None,
     ) -> None:
         self.run, self.arrangement, self.bias = run, arrangement, bias
         self.output = Factor(output_factor)
-        self.input = None if input_factor is None else Factor(input_factor, root=input_root)
+        self.input = None if input_factor is None else Factor(input_factor)
         self.eigenvalues: Array | None = None  # (G, O, I), in place of the factors' products
         self.xp = self.output.xp
         groups, rows, columns = self.shape
@@ -86,7 +85,7 @@ class KroneckerBlock:
             or (self.input is not None and self.input.groups != groups)
             or (arrangement is not None and math.prod(arrangement.shape) != run.length)
         ):
-            shapes = " and ".join(str(tuple(side.array.shape)) for side in self.sides)
+            shapes = " and ".join(str(tuple(side.held.shape)) for side in self.sides)
             raise InvalidArgument(f"Factors of shape {shapes} do not fit the entries {self.runs}.")
 
     @property
@@ -194,9 +193,10 @@ class KroneckerBlock:
         """The product with (…, G, O, I)."""
         if self.eigenvalues is not None:
             return self.from_eigenbasis(self.to_eigenbasis(matrices) * self.eigenvalues)
-        if self.input is not None and (root := self.input.root) is not None:
-            return multiply(root.mT, _sandwich(self.output.array, matrices, root), -1)
-        return _sandwich(self.output.array, matrices, self.input.array if self.input else None)
+        if self.input is None:
+            return self.output.widened(self.output.narrowed(matrices, -2), -2)
+        core = self.output.narrowed(self.input.narrowed(matrices, -1), -2)
+        return self.input.widened(self.output.widened(core, -2), -1)
 
     def diagonal(self) -> Array:
         """(G, O, I)."""

@@ -7,6 +7,8 @@ from typing import Any
 from array_api_compat import array_namespace, device
 
 from camber.base.errors import CamberError, InvalidArgument
+from camber.base.float32 import full_float32
+from camber.linalg.kronecker_root import Eigen, Root
 from camber.linalg.layout import Array
 
 _SUMMING_ERROR = 512  # in units of eps: a factor is a sum over many rows, however narrow it is
@@ -27,53 +29,87 @@ class Factor:
     """Symmetric matrices (G, n, n) or their diagonals (G, n), decomposed at most once.
 
     Args:
-        array: The entries.
+        values: The entries, or a root.
         multiple_of: A factor and a number whose product this is, to share its decomposition.
-        root: An R of shape (G, r, n) whose RᵀR this is. A thin one makes products cheaper.
+
+    Attributes:
+        thin: The root, which serves until the entries are read. Their reader may write to them.
     """
 
+    thin: Root | None = None
+
     def __init__(
-        self,
-        array: Array,
-        multiple_of: "tuple[Factor, float] | None" = None,
-        root: Array | None = None,
+        self, values: Array | Root, multiple_of: "tuple[Factor, float] | None" = None
     ) -> None:
-        if array.ndim != 2 and (array.ndim != 3 or array.shape[1] != array.shape[2]):
+        if isinstance(values, Root):
+            self.thin = values
+        elif values.ndim == 2 or (values.ndim == 3 and values.shape[1] == values.shape[2]):
+            self.array = values
+        else:
             raise InvalidArgument(
-                f"A Kronecker factor has shape (G, n, n) or (G, n), not {tuple(array.shape)}."
+                f"A Kronecker factor has shape (G, n, n) or (G, n), not {tuple(values.shape)}."
             )
-        self.array = array
-        self.xp: Any = array_namespace(array)
-        self.groups, self.width = array.shape[:2]
-        self.is_diagonal = array.ndim == 2
+        self.xp: Any = array_namespace(self.held)
+        self.groups, self.width = self.held.shape[0], self.held.shape[-1]
+        self.is_diagonal = self.held.ndim == 2
         self._multiple_of = multiple_of
-        self.root = root if root is not None and 2 * root.shape[1] < self.width else None
+
+    @cached_property
+    def array(self) -> Array:
+        """The entries."""
+        assert self.thin is not None
+        with full_float32():
+            self.array, self.thin = self.thin.entries(), None
+        return self.array
+
+    @property
+    def held(self) -> Array:
+        """The root's rows, or else the entries."""
+        return self.array if self.thin is None else self.thin.rows
+
+    @property
+    def identity(self) -> tuple[int, float | None]:
+        """The same for factors that were given the same values."""
+        return id(self.held), None if self.thin is None else self.thin.weight
 
     @property
     def noise(self) -> float:
         """The error of a computed eigenvalue, relative to the largest."""
         if self.is_diagonal:
             return 0.0
-        return 4 * math.sqrt(self.width) * float(self.xp.finfo(self.array.dtype).eps)
+        return 4 * math.sqrt(self.width) * float(self.xp.finfo(self.held.dtype).eps)
 
     @property
     def diagonal(self) -> Array:
         """(G, n)."""
+        if self.thin is not None:
+            return self.thin.diagonal()
         return self.array if self.is_diagonal else self.xp.linalg.diagonal(self.array)
 
+    def narrowed(self, matrices: Array, axis: int) -> Array:
+        """The first step of the product along an axis (-2 or -1) of (…, G, O, I)."""
+        product = multiply(self.held, matrices, axis)
+        return product if self.thin is None else self.thin.weight * product
+
+    def widened(self, matrices: Array, axis: int) -> Array:
+        """The second step, which only a root has."""
+        return matrices if self.thin is None else multiply(self.thin.rows.mT, matrices, axis)
+
     @cached_property
-    def eigen(self) -> tuple[Array, Array | None]:
+    def eigen(self) -> Eigen:
         """Eigenvalues (G, n) and eigenvectors (G, n, n), which are `None` for a diagonal."""
         xp = self.xp
         if self._multiple_of is not None:
             original, scale = self._multiple_of
             values, vectors = original.eigen
             return scale * values, vectors
-        if not xp.all(xp.isfinite(self.array)):
+        if not xp.all(xp.isfinite(self.held)):
             raise CamberError(
                 "A Kronecker factor holds NaN or infinity. Check the parameters and the data "
                 "from which it was computed."
             )
+        if self.thin is not None:
+            return self.thin.eigen(lambda small: Factor(small).eigen)
         if self.is_diagonal:
             return self.array, None
         values, vectors = self._decompose()
@@ -98,11 +134,11 @@ class Factor:
         if not converged:
             # LAPACK can stall on many tiny eigenvalues. A shift, in double precision, cures it.
             wide = xp.astype(unit, xp.result_type(unit.dtype, xp.float64))
-            values, vectors = xp.linalg.eigh(wide + self._identity())
+            values, vectors = xp.linalg.eigh(wide + self._unit())
             values, vectors = xp.astype(values - 1, unit.dtype), xp.astype(vectors, unit.dtype)
         return values * size[..., 0], vectors
 
-    def _identity(self) -> Array:
+    def _unit(self) -> Array:
         return self.xp.eye(self.width, dtype=self.array.dtype, device=device(self.array))
 
     def is_singular(self, shift: Any = 0.0) -> bool:
@@ -118,7 +154,7 @@ class Factor:
         if not self.is_diagonal and xp.all(shift[:, 0] > 10 * self.noise * self._norm()):
             # Far above the rounding error, a direct inverse is as good and several times faster.
             try:
-                inverse = xp.linalg.inv(self.array + shift[..., None] * self._identity())
+                inverse = self._direct_inverse(shift[..., None])
             except (RuntimeError, ValueError):
                 return None
             return inverse if xp.all(xp.isfinite(inverse)) else None
@@ -128,12 +164,18 @@ class Factor:
         reciprocal = 1 / (values + shift)
         return reciprocal if vectors is None else (vectors * reciprocal[:, None, :]) @ vectors.mT
 
+    def _direct_inverse(self, shift: Array) -> Array:
+        if self.thin is not None:
+            return self.thin.shifted_inverse(shift)
+        return self.xp.linalg.inv(self.array + shift * self._unit())
+
     def _norm(self) -> Array:
-        return self.xp.linalg.matrix_norm(self.array)
+        return self.xp.linalg.matrix_norm(self.array if self.thin is None else self.thin.gram())
 
     def scaled(self, scale: float) -> "Factor":
         original, earlier = self._multiple_of or (self, 1.0)
-        return Factor(scale * self.array, (original, earlier * scale))
+        values = scale * self.array if self.thin is None else self.thin.scaled(scale)
+        return Factor(values, (original, earlier * scale))
 
     def blended(self, other: "Factor", decay: float) -> "Factor":
         return Factor(decay * self.array + (1 - decay) * other.array)

@@ -9,7 +9,9 @@ from camber.base.errors import InvalidArgument
 from camber.base.storage import Codec
 from camber.linalg.kronecker import KroneckerOperator
 from camber.linalg.kronecker_block import Arrangement, KroneckerBlock, Run
-from camber.linalg.layout import Layout
+from camber.linalg.kronecker_factor import Factor
+from camber.linalg.kronecker_root import Root
+from camber.linalg.layout import Array, Layout
 from camber.linalg.results import Density, Eigenpairs, Estimate, Solution
 
 
@@ -35,14 +37,19 @@ def load(path: str | PathLike[str]) -> Any:
     return storage.read(path, _CODECS)
 
 
+def _stored(factor: Factor) -> Array | Root:
+    thin = factor.thin
+    return factor.array if thin is None else Root(thin.rows, thin.weight)  # not a subclass
+
+
 def _kronecker_fields(K: KroneckerOperator) -> dict[str, Any]:
     blocks = [
         {
             "run": asdict(part.run),
             "bias": part.bias and asdict(part.bias),
             "arrangement": part.arrangement and asdict(part.arrangement),
-            "output": part.output.array,
-            "input": part.input and part.input.array,
+            "output": _stored(part.output),
+            "input": part.input and _stored(part.input),
             "eigenvalues": part.eigenvalues,
             # Refitted eigenvalues belong to these very bases, and another decomposition may
             # choose others where a factor has a repeated eigenvalue.
@@ -79,5 +86,6 @@ _CODECS = {
     "estimate": Codec(Estimate, vars, Estimate),
     "density": Codec(Density, vars, Density),
     "solution": Codec(Solution, vars, Solution),
+    "root": Codec(Root, vars, Root),
     "kronecker": Codec(KroneckerOperator, _kronecker_fields, _kronecker),
 }

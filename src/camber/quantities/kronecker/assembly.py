@@ -1,6 +1,7 @@
 """Turns the accumulated sums into an operator that covers every parameter."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from camber.base.quantities import KroneckerQuantity
 from camber.linalg.kronecker import KroneckerOperator
 from camber.linalg.kronecker_block import KroneckerBlock, Run
+from camber.linalg.kronecker_root import Root
 from camber.linalg.layout import Layout
 from camber.objective.ranks import Sums
 from camber.quantities.kronecker.backlog import Backlog
@@ -58,7 +60,11 @@ def assemble(
             for s in own
         ]
         pairs = [p if s.place == site.place else p[::-1] for s, p in zip(own, pairs, strict=True)]
-        output, input = pairs[0] if len(pairs) == 1 else _nearest_product(pairs)
+        output, input = (
+            pairs[0]
+            if len(pairs) == 1
+            else _nearest_product([(_entries(b), _entries(a)) for b, a in pairs])
+        )
         blocks.append(
             KroneckerBlock(
                 run, output, input, arrangement=site.arrangement(), bias=bias and bias.run
@@ -84,12 +90,22 @@ def assemble(
     return KroneckerOperator(job.sweep.objective.layout if job.sweep else Layout(shapes), blocks)
 
 
-def _input_factor(sums: Sums, backlog: Backlog, site: Site, with_bias: bool, widest: int) -> Tensor:
+def _entries(factor: Tensor | Root) -> Tensor:
+    return factor.entries() if isinstance(factor, Root) else factor
+
+
+def _input_factor(
+    sums: Sums, backlog: Backlog, site: Site, with_bias: bool, widest: int
+) -> Tensor | Root:
     rows = max(float(sums["rows", site]), 1)
     factor = backlog.finish(sums["A", site], 1 / rows)
-    factor = site.in_parameter_order(factor, factor.ndim - 1)
+    if isinstance(factor, Root):
+        factor = replace(factor, rows=site.in_parameter_order(factor.rows))
+    else:
+        factor = site.in_parameter_order(factor, factor.ndim - 1)
     if not with_bias:
         return factor
+    factor = _entries(factor)
     ones = torch.ones_like(factor.flatten(1)[:, :1])
     if site.inputs >= widest:
         return torch.cat([_diagonal(factor), ones], 1)

@@ -1,17 +1,26 @@
 """Holds rows back until there are enough for a fast product.
 
 Adding a few rows to a wide factor takes as long as reading and writing the factor. And a factor
-that gets no more than those is best written once, whole and scaled.
+that gets at most half as many rows as it is wide is best left as those rows.
 """
 
 import torch
 from torch import Tensor
 
+from camber.linalg.kronecker_root import Root
 from camber.objective import allocation
 from camber.quantities.kronecker.moments import add_outer_products, symmetric, write_symmetric
 
-_MOST_AT_FIRST = 512  # rows that may wait for a sum that is unwritten
-_MOST_LATER = 128
+_MOST_LATER = 128  # rows that may wait once the sum is written
+
+
+class _BandedRoot(Root):
+    """Computes one triangle of its entries."""
+
+    def entries(self) -> Tensor:
+        total = allocation.empty(self.rows, (1, self.rows.shape[2], self.rows.shape[2]))
+        write_symmetric(total, self.rows[0], self.weight)
+        return total
 
 
 class Backlog:
@@ -28,9 +37,9 @@ class Backlog:
 
     def start(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
         """A sum of nothing."""
-        total = allocation.empty(like, shape)
         if not (self._defers and len(shape) == 3 and shape[0] == 1):
-            return total.zero_()
+            return allocation.empty(like, shape).zero_()
+        total = like.new_empty(1).as_strided(shape, (0, 0, 0))  # it gets memory once it is written
         self._waiting[total] = []
         self._unwritten.add(total)
         return total
@@ -38,8 +47,8 @@ class Backlog:
     def add(self, total: Tensor, rows: Tensor) -> None:
         """`add_outer_products`, now or later."""
         waiting, width = self._waiting.get(total), rows.shape[-1]
-        count = _MOST_AT_FIRST if total in self._unwritten else _MOST_LATER
-        entries, most = rows.numel(), min(count, width // 2) * width
+        count = width // 2 if total in self._unwritten else min(width // 2, _MOST_LATER)
+        entries, most = rows.numel(), count * width
         if waiting is None or entries > most or rows.nbytes > self._room:
             return add_outer_products(self.up_to_date(total), rows)
         if entries + sum(map(Tensor.numel, waiting)) > most:
@@ -52,19 +61,16 @@ class Backlog:
         """The sum, for others to add to."""
         if total in self._unwritten:
             self._unwritten.remove(total)
-            total.zero_()
+            total.data = allocation.empty(total, total.shape).zero_()
         if self._waiting.get(total):
             add_outer_products(total, self._take(total)[:, None])
         return total
 
-    def finish(self, total: Tensor, factor: float) -> Tensor:
-        """The whole matrix, times `factor`. It overwrites `total`."""
-        if total in self._unwritten and self._waiting[total]:
-            self._unwritten.remove(total)
-            write_symmetric(total, self._take(total), factor)
-        else:
-            symmetric(self.up_to_date(total), factor)
-        self._waiting.pop(total, None)
+    def finish(self, total: Tensor, factor: float) -> Tensor | Root:
+        """The whole matrix, times `factor`. It uses `total` up."""
+        if total in self._unwritten and any(map(len, self._waiting[total])):
+            return _BandedRoot(self._take(total)[None], factor)
+        symmetric(self.up_to_date(total), factor)
         return total
 
     def _take(self, total: Tensor) -> Tensor:
