@@ -174,7 +174,7 @@ def test_few_rows_give_what_their_matrix_gives(layer, kind, bias):
     objective = Problem(model, nn.CrossEntropyLoss(), batch).objective(3, 2)
     found = camber.collect(objective, kind(bias=bias))
     assert [bool(side.thin) for side in found.parts[0].sides] == [True, bias == "separate"]
-    with mock.patch.object(factors, "Backlog", lambda memory: Backlog(0)):
+    with mock.patch.object(factors, "Backlog", return_value=Backlog(0)):
         expected = camber.collect(objective, kind(bias=bias))
     assert_near(found.to_dense(), expected.to_dense())
     assert_near(found.inverse(0.1).to_dense(), expected.inverse(0.1).to_dense())

@@ -11,6 +11,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
+from camber.base.autocast import without_autocast
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -82,6 +84,17 @@ def in_full_float32(function: Callable[Arguments, Result]) -> Callable[Arguments
     @wraps(function)
     def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         with full_float32():
+            return function(*args, **kwargs)
+
+    return wrapper
+
+
+def at_full_precision(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`in_full_float32` and without autocast, for a function that builds no graph of a model."""
+
+    @wraps(function)
+    def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with full_float32(), without_autocast():
             return function(*args, **kwargs)
 
     return wrapper

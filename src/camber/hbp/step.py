@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from camber.base.autocast import without_autocast
 from camber.base.errors import CamberError, InvalidArgument
 from camber.base.float32 import in_full_float32
 from camber.hbp.averaged import Averaged
@@ -91,6 +92,7 @@ def backward_hessian(
     rules = options.rules(len(x) if x.ndim else 1)
     with recording_gradients():
         body, loss = _stages(module, root, x, target, params, is_loss)
+    with recording_gradients(), without_autocast():
         if is_loss:
             message = _through_loss(loss, rules, residual)
         else:

@@ -13,7 +13,7 @@ from camber.base.errors import (
     require_count,
     warn,
 )
-from camber.base.float32 import in_full_float32
+from camber.base.float32 import at_full_precision
 from camber.linalg.arrays import detached, finite_scalar
 from camber.linalg.checkpoint import Checkpoint
 from camber.linalg.lanczos import Lanczos
@@ -26,7 +26,7 @@ _SIDES = {"largest": (1,), "smallest": (-1,), "magnitude": (1, -1)}
 _WORK_VECTORS = 6
 
 
-@in_full_float32
+@at_full_precision
 def eigh(
     A: Any,
     k: int = 1,

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from camber.base.errors import require_count
-from camber.base.float32 import in_full_float32
+from camber.base.float32 import at_full_precision
 from camber.linalg.basis import Basis
 from camber.linalg.layout import Array
 from camber.linalg.products import Products, norm
@@ -22,7 +22,7 @@ _LEAST_SKETCH = 4
 _LEAST_MIXED = 8  # fewer samples do not tell their own variance well enough to be weighted by it
 
 
-@in_full_float32
+@at_full_precision
 def trace(A: Any, matvecs: int = 100, *, seed: int = 0) -> Estimate:
     """The trace of a square matrix, with its standard error.
 
@@ -35,7 +35,7 @@ def trace(A: Any, matvecs: int = 100, *, seed: int = 0) -> Estimate:
     return _estimate(products, matvecs, lambda entries: products.xp.sum(entries, axis=-1))
 
 
-@in_full_float32
+@at_full_precision
 def diagonal(A: Any, matvecs: int = 100, *, seed: int = 0) -> Estimate:
     """The (P,) diagonal of a square matrix, with the standard error of each entry.
 

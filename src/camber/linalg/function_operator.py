@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from array_api_compat import array_namespace, device as device_of, is_array_api_obj
 
+from camber.base.autocast import callers_autocast
 from camber.base.errors import CamberError, InvalidArgument, require_count
 from camber.linalg.arrays import convert
 from camber.linalg.layout import Array
@@ -49,7 +50,9 @@ class FunctionOperator(Operator):
 
     def _call(self, function: Function, argument: Array, shape: tuple[int, ...]) -> Array:
         # A contiguous copy: the function may take views of its argument, or overwrite it.
-        result = function(self.xp.stack([argument])[0])
+        argument = self.xp.stack([argument])[0]
+        with callers_autocast():
+            result = function(argument)
         if not is_array_api_obj(result) or tuple(result.shape) != shape:
             found = f"shape {tuple(result.shape)}" if hasattr(result, "shape") else type(result)
             raise CamberError(f"The function must return an array of shape {shape}, not {found}.")

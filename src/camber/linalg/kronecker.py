@@ -9,7 +9,7 @@ import numpy as np
 from array_api_compat import device
 
 from camber.base.errors import CamberError, InvalidArgument, require_count
-from camber.base.float32 import in_full_float32
+from camber.base.float32 import at_full_precision
 from camber.linalg.algebra import Restricted
 from camber.linalg.arrays import convert, finite_scalar, itemsize
 from camber.linalg.kronecker_block import KroneckerBlock, MatrixMap, Run
@@ -79,7 +79,7 @@ class KroneckerOperator(Operator):
             )
         return self.parts[0].factors
 
-    @in_full_float32
+    @at_full_precision
     def inverse(self, damping: float = 0.0, *, factored: bool = False) -> Operator:
         """(K + damping · I)⁻¹, as an operator.
 
@@ -92,6 +92,7 @@ class KroneckerOperator(Operator):
         damping = _checked(damping)
         return KroneckerInverse(self, [part.inverse(damping, factored) for part in self.parts])
 
+    @at_full_precision
     def logdet(self, damping: float = 0.0) -> Array:
         """log det (K + damping · I). The damped matrix must be positive definite."""
         xp, number = self.xp, _checked(damping)
@@ -103,11 +104,12 @@ class KroneckerOperator(Operator):
         """The exact trace."""
         return sum(part.trace() for part in self.parts)
 
+    @at_full_precision
     def diagonal(self) -> dict[str, Array]:
         """The exact diagonal, as a dict from parameter name to tensor."""
         return self.layout.unflatten(self._assemble(part.diagonal() for part in self.parts))
 
-    @in_full_float32
+    @at_full_precision
     def sample(
         self, damping: float = 0.0, *, count: int | None = None, seed: int | None = None
     ) -> dict[str, Array]:
@@ -134,7 +136,7 @@ class KroneckerOperator(Operator):
             for name, shape in self.layout.shapes.items()
         }
 
-    @in_full_float32
+    @at_full_precision
     def moving_average(self, other: "KroneckerOperator", decay: float) -> "KroneckerOperator":
         """A new operator with factors `decay` · these + (1 − `decay`) · the other's.
 

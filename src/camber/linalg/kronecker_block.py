@@ -9,6 +9,7 @@ from typing import Any
 from array_api_compat import array_namespace
 
 from camber.base.errors import CamberError, InvalidArgument
+from camber.base.float32 import at_full_precision
 from camber.linalg.kronecker_factor import Factor, multiply
 from camber.linalg.kronecker_root import Root
 from camber.linalg.layout import Array
@@ -153,6 +154,7 @@ class KroneckerBlock:
             for part, run in zip(parts, self.runs, strict=True)
         ]
 
+    @at_full_precision
     def eigenbases(self) -> tuple[Array | None, Array | None]:
         """The eigenvectors of B (G, O, O) and of A (G, I, I); `None` for a diagonal side."""
         return self.output.eigen[1], self.input.eigen[1] if self.input else None

@@ -7,7 +7,7 @@ from typing import Any
 from array_api_compat import array_namespace, device
 
 from camber.base.errors import CamberError, InvalidArgument
-from camber.base.float32 import full_float32
+from camber.base.float32 import at_full_precision
 from camber.linalg.kronecker_root import Eigen, Root
 from camber.linalg.layout import Array
 
@@ -55,11 +55,11 @@ class Factor:
         self._multiple_of = multiple_of
 
     @cached_property
+    @at_full_precision
     def array(self) -> Array:
         """The entries."""
         assert self.thin is not None
-        with full_float32():
-            self.array, self.thin = self.thin.entries(), None
+        self.array, self.thin = self.thin.entries(), None
         return self.array
 
     @property

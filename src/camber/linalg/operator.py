@@ -7,7 +7,7 @@ import numpy as np
 from array_api_compat import is_array_api_obj, is_jax_namespace
 
 from camber.base.errors import CamberError, InvalidArgument, require_count
-from camber.base.float32 import in_full_float32
+from camber.base.float32 import at_full_precision
 from camber.base.memory import require_fit
 from camber.base.progress import progress_bar
 from camber.linalg.arrays import as_scalar, convert, finite_scalar, itemsize, to_numpy
@@ -82,7 +82,7 @@ class Operator:
             "Use minibatch=False."
         )
 
-    @in_full_float32
+    @at_full_precision
     def __matmul__(self, other: Any) -> Any:
         if isinstance(other, Operator):
             return _algebra().Product(self, other)
@@ -209,7 +209,7 @@ class Operator:
 
         return cut(self, self.column_layout, split)
 
-    @in_full_float32
+    @at_full_precision
     def to_dense(self) -> Array:
         """The matrix itself. It is refused at once if it cannot fit."""
         xp, (rows, columns), entry = self.xp, self.shape, itemsize(self.dtype)

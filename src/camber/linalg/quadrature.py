@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from camber.base.errors import CamberError, ConvergenceWarning, require_count, warn
-from camber.base.float32 import in_full_float32
+from camber.base.float32 import at_full_precision
 from camber.linalg.arrays import detached, finite_scalar
 from camber.linalg.basis import Basis
 from camber.linalg.estimators import widening
@@ -98,7 +98,7 @@ def _chains(
     return done
 
 
-@in_full_float32
+@at_full_precision
 def density(A: Any, probes: int = 8, steps: int = 64, *, seed: int = 0) -> Density:
     """The distribution of the eigenvalues of a symmetric matrix.
 
@@ -119,7 +119,7 @@ def density(A: Any, probes: int = 8, steps: int = 64, *, seed: int = 0) -> Densi
     )
 
 
-@in_full_float32
+@at_full_precision
 def logdet(
     A: Any, probes: int = 20, steps: int = 100, *, damping: float = 0, seed: int = 0
 ) -> Estimate:

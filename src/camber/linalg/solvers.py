@@ -13,7 +13,7 @@ from camber.base.errors import (
     require_count,
     warn,
 )
-from camber.base.float32 import in_full_float32
+from camber.base.float32 import at_full_precision
 from camber.linalg.arrays import detached, finite_scalar
 from camber.linalg.conjugate_gradients import Function, Systems, conjugate_gradients, ratio
 from camber.linalg.dense import to_operator
@@ -26,7 +26,7 @@ from camber.linalg.results import Solution
 _WORK_VECTORS = 14
 
 
-@in_full_float32
+@at_full_precision
 def solve(
     A: Any,
     b: Any,

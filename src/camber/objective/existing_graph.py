@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from camber.base.autocast import without_autocast
 from camber.base.errors import CamberError
 from camber.base.float32 import full_float32
 from camber.objective import kernels
@@ -74,6 +75,7 @@ def second_order_safe(*roots: Tensor, variables: Iterable[Tensor] = ()) -> Itera
     refuse_hidden_graphs(graph)
     with ExitStack() as stack:
         stack.enter_context(full_float32())
+        stack.enter_context(without_autocast())
         stack.enter_context(recording_gradients())
         try:
             check_existing_functions(graph, list(variables))

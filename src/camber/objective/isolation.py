@@ -94,11 +94,6 @@ def recording_gradients() -> AbstractContextManager[Any]:
     return torch.inference_mode(False)  # which also enables gradients
 
 
-def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    enabled = torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if enabled else nullcontext()
-
-
 @contextmanager
 def isolated(root: nn.Module, seed: int | None = None) -> Iterator[None]:
     """Run a module with gradients, and leave it and the random state as they were."""

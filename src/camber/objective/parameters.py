@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from camber.base.errors import CamberError, InvalidArgument
-from camber.base.float32 import in_full_float32
+from camber.base.float32 import at_full_precision
 from camber.linalg.layout import Layout
-from camber.objective.isolation import without_autocast
 from camber.objective.precision import agree, noise_like, rounding, widened
 
 
@@ -144,13 +143,13 @@ class Fingerprint:
         self.modes = [module.training for module in model.modules()]
         self.structure, self.copies, self.projections = self._sketch()
 
-    @in_full_float32
+    @at_full_precision
     def _sketch(self) -> tuple[list[Any], list[Tensor], list[Tensor]]:
         state = [*self.model.parameters(), *self.model.buffers()]
         structure: list[Any] = [(t.shape, t.dtype, t.device) for t in state]
         structure += map(id, self.model.parameters())
         exact, projected = [], []
-        with torch.no_grad(), without_autocast(state[0].device):
+        with torch.no_grad():
             for tensor in state:
                 tensor = tensor if tensor.layout == torch.strided else tensor.to_sparse().values()
                 if tensor.ndim < 2 or tensor.numel() < 2**16 or not tensor.is_floating_point():

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from camber.base.autocast import without_autocast
 from camber.base.errors import CamberError, InvalidArgument, warn
 from camber.base.float32 import full_float32
 from camber.base.progress import progress_bar
@@ -20,12 +21,7 @@ from camber.objective.custom_functions import check_custom_functions, refuse_hid
 from camber.objective.cutting import Plan
 from camber.objective.evaluation import Evaluator, Piece
 from camber.objective.experiments import Experiments, describe, remember
-from camber.objective.isolation import (
-    mix_seed,
-    private_randomness,
-    recording_gradients,
-    without_autocast,
-)
+from camber.objective.isolation import mix_seed, private_randomness, recording_gradients
 from camber.objective.losses.recognition import is_bare
 from camber.objective.nodes import kind, walk
 from camber.objective.objective import Objective
@@ -87,7 +83,7 @@ class Sweep(Evaluator):
             stack.enter_context(full_float32())
             stack.enter_context(recording_gradients())
             stack.enter_context(private_randomness(self.devices, self.objective.seed % 2**32))
-            stack.enter_context(without_autocast(self.device))
+            stack.enter_context(without_autocast(self.device.type))
             stack.enter_context(parameters.exposed(self.all_parameters.values(), self.parameters))
             yield
 

@@ -4,11 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
+from camber.base.autocast import without_autocast
 from camber.base.errors import CamberError, InvalidArgument
 from camber.base.float32 import in_full_float32
 from camber.base.quantities import KFRA, Loss, Quantity, SampleLosses
 from camber.hbp.kfra import kfra
-from camber.objective.isolation import recording_gradients, without_autocast
+from camber.objective.isolation import recording_gradients
 from camber.objective.losses.given import refuse_curvature
 from camber.objective.objective import Objective
 from camber.objective.precision import first_not_finite
@@ -52,7 +53,7 @@ def collect(objective: Objective, *quantities: Quantity) -> Any:
             _one_pass(sweep, job, active)
             active = [reducer for reducer in active if not reducer.conclude(sweep.tally)]
             sweep.needs_order = True
-        with without_autocast(sweep.device):
+        with without_autocast(sweep.device.type):
             found = iter([_finite(r.result(sweep.tally), r.quantity) for r in reducers])
     results = tuple(kfra(objective, q) if isinstance(q, KFRA) else next(found) for q in quantities)
     return results[0] if len(results) == 1 else results

@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from camber.base.autocast import without_autocast
 from camber.base.errors import CamberError, warn
 from camber.base.memory import free_bytes
 from camber.compat.backpack.cuts import Cut, Edge, edge_of, find_cut
@@ -17,7 +18,6 @@ from camber.objective.custom_functions import refuse_hidden_graphs
 from camber.objective.evaluation import Piece
 from camber.objective.existing_graph import second_order_safe
 from camber.objective.experiments import remember
-from camber.objective.isolation import without_autocast
 from camber.objective.losses.base import BatchLoss, folded_owner
 from camber.objective.nodes import kind, output_shape, walk
 from camber.objective.parameters import exposed
@@ -113,7 +113,7 @@ class BackwardPass:
         """The setting in which extensions differentiate the graph."""
         alive = (seen() for visit in self.visits for seen in visit.seen)
         with ExitStack() as stack:
-            stack.enter_context(without_autocast(self.job.like.device))
+            stack.enter_context(without_autocast(self.job.like.device.type))
             stack.enter_context(exposed(self.parameters.values(), self.parameters))
             for tensor in {t for t in alive if t is not None and t.retains_grad}:
                 stack.callback(setattr, tensor, "grad", tensor.grad)

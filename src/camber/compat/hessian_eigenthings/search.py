@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from camber.base.errors import ConvergenceWarning, InvalidArgument, require_count, warn
-from camber.base.float32 import in_full_float32
+from camber.base.float32 import at_full_precision
 from camber.linalg.eigen import eigh
 from camber.linalg.function_operator import as_operator
 from camber.objective.precision import agree, noise_like
@@ -69,7 +69,7 @@ class Search:
         )
         return found.values, found.vectors.T
 
-    @in_full_float32
+    @at_full_precision
     def nearest_zero(self, k: int, steps: int, basis_size: int | None) -> tuple[Tensor, Tensor]:
         """The pairs of least magnitude: those of A within the lowest eigenvectors of A²."""
         square = as_operator(

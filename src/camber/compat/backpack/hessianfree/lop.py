@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from camber.base.float32 import in_full_float32
+from camber.base.float32 import at_full_precision
 from camber.objective.nodes import gradients
 
 Tensors = Tensor | Iterable[Tensor]
@@ -14,7 +14,7 @@ def as_list(tensors: Tensors) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
 
-@in_full_float32
+@at_full_precision
 def L_op(
     ys: Tensors, xs: Tensors, ws: Tensors | None, retain_graph: bool = True, detach: bool = True
 ) -> tuple[Tensor, ...]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from camber.base.errors import InvalidArgument
+from camber.base.float32 import at_full_precision
 
 Shift = float | Sequence[float] | None
 
@@ -30,6 +31,7 @@ def two_kfacs_to_mat(A: Tensor, B: Tensor) -> Tensor:
     return kfacs_to_mat([A, B])
 
 
+@at_full_precision
 def apply_kfac_mat_prod(factors: Sequence[Tensor], mat: Tensor) -> Tensor:
     """The product times a (P,) vector or a (P, k) matrix, one factor at a time."""
     widths = [factor.shape[1] for factor in _matrices(factors)]
@@ -48,6 +50,7 @@ def kfac_mat_prod(factors: Sequence[Tensor]) -> Callable[[Tensor], Tensor]:
     return partial(apply_kfac_mat_prod, _matrices(factors))
 
 
+@at_full_precision
 def inv_kfacs(factors: Sequence[Tensor], shift: Shift = None) -> list[Tensor]:
     """The inverse of each symmetric factor plus `shift` · I, with eigenvalues within ±1e8.
 
