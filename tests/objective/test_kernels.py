@@ -85,6 +85,22 @@ def test_a_strided_pointwise_convolution_on_few_channels(stride, channels, layou
     assert_near(camber.Hessian(objective) @ vector, exact.hessian_times(vector.double()), 1e-4)
 
 
+@pytest.mark.parametrize("scatter", ["function", "method"])
+@pytest.mark.parametrize("skipped", [0, 2])
+def test_a_strided_scatter_gets_the_gradient_of_its_values(scatter, skipped):
+    def run(self, x):
+        z = F.pad(self.body(x), (0, 0, skipped, 0))[skipped:]  # it starts later in its memory
+        write = (torch if scatter == "function" else torch.Tensor).as_strided_scatter
+        return write(z, z[:, 0].sin(), (len(x),), (3,), z.storage_offset() + 1)
+
+    problem = Problem(Net(run, body=mlp()), nn.CrossEntropyLoss(), classification())
+    loss, gradient = camber.collect(problem.objective(), camber.Loss(), camber.Gradient())
+    assert_near(loss, problem.value(*problem.run()).detach())
+    units = torch.eye(len(flat(gradient)), dtype=torch.float64)
+    slopes = [problem.difference(lambda: problem.value(*problem.run()), unit) for unit in units]
+    assert_near(flat(gradient), torch.stack(slopes).detach(), 1e-7)
+
+
 def test_an_operation_without_a_second_derivative_is_named():
     x, y = classification()
     problem = Problem(mlp(), nn.MultiLabelMarginLoss(), (x, y[:, None].repeat(1, 3)))

@@ -19,6 +19,23 @@ def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     return v * (g / torch.norm_except_dim(v, 2, dim))
 
 
+def as_strided_scatter(
+    input: Tensor, src: Tensor, size: Any, stride: Any, storage_offset: int | None = None
+) -> Tensor:
+    """PyTorch gives `input` the gradient of the overwritten entries, and not that of the others."""
+    stored = input.untyped_storage().nbytes() // input.element_size()
+    unwritten = torch.full((stored,), -1, device=input.device)
+    sources = torch.as_strided_scatter(
+        unwritten.as_strided(input.shape, input.stride(), input.storage_offset()),
+        torch.arange(src.numel(), device=input.device).view(src.shape),
+        size,
+        stride,
+        storage_offset,
+    )
+    written = src.flatten()[sources.clamp(min=0)] if src.numel() else input
+    return torch.where(sources < 0, input, written.to(input.dtype))
+
+
 def per_axis(setting: Any, axes: int) -> list[int]:
     """A convolution's stride, padding or dilation, of which one value may stand for all axes."""
     values = list(setting) if isinstance(setting, Sequence) else [setting]

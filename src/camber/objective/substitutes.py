@@ -50,6 +50,8 @@ _ALWAYS: Substitutes = {
     F.ctc_loss: kernels.ctc_loss,
     F.multi_margin_loss: kernels.multi_margin_loss,
     torch._weight_norm: kernels.weight_norm,
+    torch.as_strided_scatter: kernels.as_strided_scatter,
+    Tensor.as_strided_scatter: kernels.as_strided_scatter,
     **{f: partial(_unfused, f) for f in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)},
 }
 _FOR_SECOND_DERIVATIVES: Substitutes = {
