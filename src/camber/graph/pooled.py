@@ -28,8 +28,8 @@ _WORTH_SUMMING = 64  # positions; with fewer, one product for all samples is fas
 
 @cache
 def _has_fast_bags() -> bool:
-    """PyTorch compiles them with FBGEMM, on x86 processors."""
-    return "fbgemm" in torch.backends.quantized.supported_engines
+    """PyTorch compiles a kernel for them on these processors."""
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 class Bags:
