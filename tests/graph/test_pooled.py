@@ -116,6 +116,17 @@ def test_graphs_that_may_and_may_not_be_read_at_the_maxima(name):
     assert calls.called == (name in AT_MAXIMA)
 
 
+def test_three_dimensional_windows_of_minus_infinity():
+    def extract(m, x):
+        maps = m.conv(x).contiguous(memory_format=torch.channels_last_3d)
+        return F.max_pool3d(F.threshold(maps, 0.5, -torch.inf), 2).relu()
+
+    conv = nn.Conv3d(2, 5, 2).to(memory_format=torch.channels_last_3d)
+    problem = problem_of(extract, (2, 5, 5, 5), conv=conv)
+    with bags():
+        assert_right(problem, problem.objective())
+
+
 def test_pooling_that_takes_the_samples_of_a_sequence_for_channels():
     problem = problem_of(lambda m, x: F.max_pool2d(m.conv(x), 2), (2, 9), conv=nn.Conv1d(2, 4, 3))
     with bags() as calls:
@@ -140,7 +151,7 @@ def test_any_window(data):
     problem = problem_of(lambda m, x: pool(between(m.conv(x)), 2), shape, 3, conv=conv)
     with bags(by_line=data.draw(st.booleans())) as calls:
         assert_right(problem, problem.objective())
-    assert calls.called
+    assert calls.called == (axes < 3 or between is not torch.tanh)
 
 
 def two_stages(width):

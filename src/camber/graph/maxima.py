@@ -81,7 +81,8 @@ def pooling_at(graph: Graph, consumers: Consumers, node: Node) -> Pooling | None
     # A dilated window may hold nothing but padding, and then names no position.
     if not by_channel or math.prod(getattr(node, "_saved_dilation", ())) > 1:
         return None
-    if source is not pooled and _overlaps(node, shape):  # a position would be read twice
+    # No position may be read twice. In 3-D, PyTorch can name another window's for one of all -inf.
+    if source is not pooled and (POOLS[kind(node)] == 3 or _overlaps(node, shape)):
         return None
     return Pooling(source, node, source is pooled)
 
