@@ -6,9 +6,11 @@ import scipy.linalg
 import torch
 from hypothesis import given, strategies as st
 
+import camber
 from camber import CamberError
 from camber.linalg.kronecker import KroneckerOperator
 from camber.linalg.kronecker_block import Arrangement, KroneckerBlock, Run
+from camber.linalg.kronecker_factor import multiply
 from camber.linalg.kronecker_root import Root
 from camber.linalg.layout import Layout
 
@@ -122,9 +124,10 @@ def test_roots_serve_every_method_without_their_entries(seed, convert, groups):
     with pytest.raises(CamberError, match="singular"):
         K.inverse(0)
     assert K.parts[0].output is K.parts[1].output
+    close(K.moving_average(3 * K, 0.5).to_dense(), 2 * dense)
     assert all(side.thin for side in K.parts[0].sides)
 
-    close(K.moving_average(3 * K, 0.5).to_dense(), 2 * dense)  # this reads the entries
+    assert K.blocks["w"].factors
     assert not any(side.thin for side in K.parts[0].sides)
     close(factored[0], np.asarray(K.inverse(0.3, factored=True).to_dense()))
     close(factored[1], np.asarray(K.inverse(1e-28, factored=True).to_dense()))
@@ -141,6 +144,35 @@ def test_a_write_to_the_entries_of_a_root_counts():
     K, dense = thin(np.random.default_rng(0), np.asarray, 1)
     K.blocks["b"].factors[0][:] *= 2
     close(K.to_dense(), 2 * dense)
+    close(K.logdet(0.3), np.linalg.slogdet(2 * dense + 0.3 * np.eye(len(dense)))[1])
+
+
+def test_reading_the_entries_of_a_root_changes_no_draw(tmp_path):
+    read, unread = (thin(np.random.default_rng(0), torch.tensor)[0] for _ in range(2))
+    assert read.blocks["w"].factors
+    camber.save(tmp_path / "K", read)
+    for K in (read, camber.load(tmp_path / "K")):
+        assert torch.equal(K.sample(0.3, seed=0)["w"], unread.sample(0.3, seed=0)["w"])
+
+
+def test_what_is_cached_in_inference_mode_serves_autograd():
+    K, dense = thin(np.random.default_rng(0), torch.tensor)
+    with torch.inference_mode():
+        assert K.blocks["w"].factors
+        K.logdet(0.3)
+    vector = torch.ones(len(dense), dtype=torch.float64, requires_grad=True)
+    (K @ vector + K.inverse(0.3) @ vector).sum().backward()
+    close(vector.grad, (dense + np.linalg.inv(dense + 0.3 * np.eye(len(dense)))).sum(0))
+
+
+def test_entries_may_be_read_in_the_middle_of_a_product(monkeypatch):
+    def interrupted(*arguments):  # as by another thread
+        assert K.blocks["w"].factors
+        return multiply(*arguments)
+
+    K, dense = thin(np.random.default_rng(0), np.asarray)
+    monkeypatch.setattr("camber.linalg.kronecker_block.multiply", interrupted)
+    close(K @ np.ones(len(dense)), dense.sum(1))
 
 
 def test_jax_arrays_work():

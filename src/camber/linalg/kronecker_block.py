@@ -195,10 +195,9 @@ class KroneckerBlock:
         """The product with (…, G, O, I)."""
         if self.eigenvalues is not None:
             return self.from_eigenbasis(self.to_eigenbasis(matrices) * self.eigenvalues)
-        if self.input is None:
-            return self.output.widened(self.output.narrowed(matrices, -2), -2)
-        core = self.output.narrowed(self.input.narrowed(matrices, -1), -2)
-        return self.input.widened(self.output.widened(core, -2), -1)
+        left, right = self.output.steps(), self.input.steps() if self.input else (None, None)
+        core = _sandwich(left[0], matrices, right[0])
+        return multiply(right[1], multiply(left[1], core, -2), -1)
 
     def diagonal(self) -> Array:
         """(G, O, I)."""

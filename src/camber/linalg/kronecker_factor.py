@@ -1,6 +1,9 @@
 """One side of a Kronecker product, for G groups at once."""
 
 import math
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -25,24 +28,31 @@ def multiply(side: Array | None, matrices: Array, axis: int) -> Array:
     return side @ matrices if axis == -2 else matrices @ side.mT
 
 
+@contextmanager
+def _lasting() -> Iterator[None]:
+    """What is cached may serve autograd later, so it is not made in PyTorch's inference mode."""
+    torch = sys.modules.get("torch")
+    with ExitStack() as stack:
+        if torch and torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.no_grad())
+        yield
+
+
 class Factor:
     """Symmetric matrices (G, n, n) or their diagonals (G, n), decomposed at most once.
 
     Args:
         values: The entries, or a root.
         multiple_of: A factor and a number whose product this is, to share its decomposition.
-
-    Attributes:
-        thin: The root, which serves until the entries are read. Their reader may write to them.
     """
-
-    thin: Root | None = None
 
     def __init__(
         self, values: Array | Root, multiple_of: "tuple[Factor, float] | None" = None
     ) -> None:
+        self._root = None
         if isinstance(values, Root):
-            self.thin = values
+            self._root = values
         elif values.ndim == 2 or (values.ndim == 3 and values.shape[1] == values.shape[2]):
             self.array = values
         else:
@@ -57,20 +67,36 @@ class Factor:
     @cached_property
     @at_full_precision
     def array(self) -> Array:
-        """The entries."""
-        assert self.thin is not None
-        self.array, self.thin = self.thin.entries(), None
-        return self.array
+        """The entries, to be handed out. Their reader may write to them."""
+        assert self._root is not None
+        with _lasting():
+            return self._root.entries()
+
+    @property
+    def thin(self) -> Root | None:
+        """The root, until the entries are handed out."""
+        return None if "array" in vars(self) else self._root
+
+    @at_full_precision
+    def unchanged_root(self) -> Root | None:
+        """The root, also after that if the entries still equal it. It decides the eigenvectors."""
+        root = self._root
+        is_valid = root is None or self.thin or self.xp.all(root.entries() == self.array)
+        return root if is_valid else None
+
+    def entries(self) -> Array:
+        """`array`, for a reader that neither keeps nor changes it."""
+        return thin.entries() if (thin := self.thin) else self.array
 
     @property
     def held(self) -> Array:
         """The root's rows, or else the entries."""
-        return self.array if self.thin is None else self.thin.rows
+        return thin.rows if (thin := self.thin) else self.array
 
     @property
     def identity(self) -> tuple[int, float | None]:
         """The same for factors that were given the same values."""
-        return id(self.held), None if self.thin is None else self.thin.weight
+        return (id(thin.rows), thin.weight) if (thin := self.thin) else (id(self.array), None)
 
     @property
     def noise(self) -> float:
@@ -82,22 +108,23 @@ class Factor:
     @property
     def diagonal(self) -> Array:
         """(G, n)."""
-        if self.thin is not None:
-            return self.thin.diagonal()
+        if thin := self.thin:
+            return thin.diagonal()
         return self.array if self.is_diagonal else self.xp.linalg.diagonal(self.array)
 
-    def narrowed(self, matrices: Array, axis: int) -> Array:
-        """The first step of the product along an axis (-2 or -1) of (…, G, O, I)."""
-        product = multiply(self.held, matrices, axis)
-        return product if self.thin is None else self.thin.weight * product
-
-    def widened(self, matrices: Array, axis: int) -> Array:
-        """The second step, which only a root has."""
-        return matrices if self.thin is None else multiply(self.thin.rows.mT, matrices, axis)
+    def steps(self) -> tuple[Array, Array | None]:
+        """What to `multiply` by, first and second. Only a root has a second step."""
+        if thin := self.thin:
+            return thin.weight * thin.rows, thin.rows.mT
+        return self.array, None
 
     @cached_property
     def eigen(self) -> Eigen:
         """Eigenvalues (G, n) and eigenvectors (G, n, n), which are `None` for a diagonal."""
+        with _lasting():
+            return self._eigen()
+
+    def _eigen(self) -> Eigen:
         xp = self.xp
         if self._multiple_of is not None:
             original, scale = self._multiple_of
@@ -108,8 +135,8 @@ class Factor:
                 "A Kronecker factor holds NaN or infinity. Check the parameters and the data "
                 "from which it was computed."
             )
-        if self.thin is not None:
-            return self.thin.eigen(lambda small: Factor(small).eigen)
+        if root := self.unchanged_root():
+            return root.eigen(lambda small: Factor(small).eigen)
         if self.is_diagonal:
             return self.array, None
         values, vectors = self._decompose()
@@ -165,22 +192,22 @@ class Factor:
         return reciprocal if vectors is None else (vectors * reciprocal[:, None, :]) @ vectors.mT
 
     def _direct_inverse(self, shift: Array) -> Array:
-        if self.thin is not None:
-            return self.thin.shifted_inverse(shift)
+        if thin := self.thin:
+            return thin.shifted_inverse(shift)
         return self.xp.linalg.inv(self.array + shift * self._unit())
 
     def _norm(self) -> Array:
-        return self.xp.linalg.matrix_norm(self.array if self.thin is None else self.thin.gram())
+        return self.xp.linalg.matrix_norm(thin.gram() if (thin := self.thin) else self.array)
 
     def scaled(self, scale: float) -> "Factor":
         original, earlier = self._multiple_of or (self, 1.0)
-        values = scale * self.array if self.thin is None else self.thin.scaled(scale)
+        values = thin.scaled(scale) if (thin := self.thin) else scale * self.array
         return Factor(values, (original, earlier * scale))
 
     def blended(self, other: "Factor", decay: float) -> "Factor":
-        return Factor(decay * self.array + (1 - decay) * other.array)
+        return Factor(decay * self.entries() + (1 - decay) * other.entries())
 
     def part(self, chosen: slice) -> "Factor":
         """The principal submatrices."""
-        array = self.array
+        array = self.entries()
         return Factor(array[:, chosen] if self.is_diagonal else array[:, chosen, chosen])

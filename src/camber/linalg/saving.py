@@ -38,8 +38,8 @@ def load(path: str | PathLike[str]) -> Any:
 
 
 def _stored(factor: Factor) -> Array | Root:
-    thin = factor.thin
-    return factor.array if thin is None else Root(thin.rows, thin.weight)  # not a subclass
+    root = factor.unchanged_root()
+    return factor.array if root is None else Root(root.rows, root.weight)  # not a subclass
 
 
 def _kronecker_fields(K: KroneckerOperator) -> dict[str, Any]:
