@@ -10,6 +10,7 @@ from torch import Tensor
 
 from camber.graph import views
 from camber.graph.known_routes import KnownRoute, Structures
+from camber.graph.node_hooks import altered_nodes
 from camber.graph.ownership import Ownership, Rows, find_owners, row_count
 from camber.graph.place import Place, stand_in
 from camber.graph.routing import routed_inputs
@@ -87,6 +88,7 @@ class Router:
         self._owners: dict[Rows, Ownership | None] = {}
         self._numbers = {node: number for number, node in enumerate(self.graph)}
         self._structures = Structures(list(self.graph))
+        self._altered = altered_nodes(piece, (parameters[name] for name in self.leaves))
         self._known, self._known_routes = self._findings()
         waiting = [name for name in self.leaves if not self._recall(name, parameters[name])]
         while waiting:  # each round probes the uses that the last one reached
@@ -110,6 +112,8 @@ class Router:
     def _findings(self) -> tuple[dict[_RowsKey, Ownership | None], dict[Any, KnownRoute]]:
         """The owners and the routes that earlier graphs of this wiring had."""
         piece = self.piece
+        if self._altered:  # the wiring does not show that
+            return {}, {}
         wiring = signature(self.graph, _SETTINGS), piece.samples, bool(piece.coupling)
         owners = remember(piece.facts, ("owners", wiring, piece.loss.output.shape), dict)
         # Routes take more memory, so those of the last shape alone are kept.
@@ -168,6 +172,8 @@ class Router:
             self._met.add(node)
             if is_complex(node):
                 raise NoRoute(f"{kind(node)} is complex")
+            if node in self._altered:
+                raise NoRoute(f"a hook changes the gradients of {kind(node)}")
             outputs = {index for _, _, index in self.consumers.get(node, ())} or {0}
             replayed = views.replay(node, operand, outputs)
             for index, view in replayed.items():
