@@ -8,6 +8,7 @@ from torch import nn
 
 import camber
 from camber.compat import backpack, hessian_eigenthings
+from camber.compat.backpack.hessianfree.rop import R_op
 from camber.compat.backpack.utils.kroneckers import apply_inv_kfac_mat_prod
 from tests.reference import assert_near, flat
 
@@ -64,6 +65,7 @@ CALLS = {
     "density": lambda c: camber.density(c.hessian, steps=8, probes=2).nodes,
     "solve": lambda c: camber.solve(c.hessian, c.vector, damping=3.0).x,
     "computed loss": lambda c: camber.exact_hessian(c.value(), c.parameters),
+    "Jacobian product": lambda c: R_op(c.model(c.batch[0]), c.parameters, c.parameters)[0],
     "exact steps": lambda c: c.backpropagated(),
     "averaged steps": lambda c: c.backpropagated(average_input="outer"),
     "KFAC optimizer": lambda c: c.step(camber.optim.KFAC),
@@ -97,6 +99,30 @@ def test_a_model_that_opts_out_gets_the_same_results(name, device):
 @pytest.mark.parametrize("name", [name for name in CALLS if "draws" not in name])
 def test_any_other_model_gets_them_within_its_precision(name, device):
     assert_near(*both_ways(name, nn.Linear, device), 0.1)
+
+
+class Product(torch.autograd.Function):
+    """Without `custom_bwd`, its backward needs the autocast that its forward had."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight.T
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        x, weight = ctx.saved_tensors
+        return cotangent @ weight, cotangent.T @ x
+
+
+class Custom(nn.Linear):
+    def forward(self, x):
+        return Product.apply(x, self.weight) + self.bias
+
+
+@pytest.mark.parametrize("name", ["computed loss", "exact steps", "Jacobian product"])
+def test_a_custom_backward_runs_with_its_callers_setting(name, device):
+    assert_near(*both_ways(name, Custom, device), 0.1)
 
 
 def test_a_function_runs_with_its_callers_setting(device):

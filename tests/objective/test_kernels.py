@@ -101,6 +101,38 @@ def test_a_strided_scatter_gets_the_gradient_of_its_values(scatter, skipped):
     assert_near(flat(gradient), torch.stack(slopes).detach(), 1e-7)
 
 
+def test_a_strided_scatter_keeps_the_layout_of_its_input():
+    def run(self, x):
+        z = x.new_ones(len(x), 4)[:, :3]
+        z = torch.as_strided_scatter(z, self.body(x)[:, 0].sin(), (len(x),), (4,))
+        return z.as_strided((len(x), 3), (4, 1))
+
+    problem = Problem(Net(run, body=mlp()), nn.CrossEntropyLoss(), classification())
+    loss, gradient = camber.collect(problem.objective(), camber.Loss(), camber.Gradient())
+    assert_near(loss, problem.value(*problem.run()).detach())
+    direction = torch.randn_like(flat(gradient))
+    slope = problem.difference(lambda: problem.value(*problem.run()), direction)
+    assert_near(flat(gradient) @ direction, slope.detach(), 1e-7)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_a_strided_scatter_is_replaced_when_exported_and_refused_when_scripted():
+    def run(self, x):
+        z = self.body(x)
+        return torch.as_strided_scatter(z, z[:, 0].sin(), (x.shape[0],), (3,), 1)
+
+    def gradient(model):
+        objective = camber.Objective(model, nn.CrossEntropyLoss(), (x, y))
+        return flat(camber.collect(objective, camber.Gradient()))
+
+    model, (x, y) = Net(run, body=mlp()).double(), classification()
+    assert_near(gradient(torch.export.export(model, (x,)).module()), gradient(model))
+    with pytest.raises(camber.CamberError, match="as_strided_scatter"):
+        gradient(torch.jit.trace(model, x))
+    with pytest.raises(camber.CamberError, match="as_strided_scatter"):
+        camber.exact_hessian(F.cross_entropy(model(x), y), list(model.parameters()))
+
+
 def test_an_operation_without_a_second_derivative_is_named():
     x, y = classification()
     problem = Problem(mlp(), nn.MultiLabelMarginLoss(), (x, y[:, None].repeat(1, 3)))

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from camber.base.autocast import without_autocast
 from camber.base.errors import CamberError, InvalidArgument
 from camber.base.float32 import in_full_float32
 from camber.hbp.averaged import Averaged
 from camber.hbp.chain import Stage, find_stages, recording
-from camber.hbp.derivatives import Port
+from camber.hbp.derivatives import Port, Product
 from camber.hbp.factors import Factors
 from camber.hbp.operators import BackpropagatedHessian, Options, sub_blocks
 from camber.hbp.recursion import Exact, Message, backpropagate
@@ -21,9 +21,13 @@ from camber.linalg.dense import Dense, to_operator
 from camber.linalg.function_operator import FunctionOperator
 from camber.linalg.layout import Layout
 from camber.linalg.operator import Operator
-from camber.objective.custom_functions import check_custom_functions, refuse_hidden_graphs
+from camber.objective.custom_functions import (
+    autocast_for_backward,
+    check_custom_functions,
+    refuse_wrong_gradients,
+)
 from camber.objective.isolation import isolated, recording_gradients
-from camber.objective.nodes import walk
+from camber.objective.nodes import Graph, walk
 from camber.objective.parameters import Fingerprint
 from camber.objective.substitutes import differentiable
 
@@ -91,27 +95,32 @@ def backward_hessian(
 
     rules = options.rules(len(x) if x.ndim else 1)
     with recording_gradients():
-        body, loss = _stages(module, root, x, target, params, is_loss)
-    with recording_gradients(), without_autocast():
+        body, loss, graph = _stages(module, root, x, target, params, is_loss)
+    with recording_gradients(), autocast_for_backward(graph):
         if is_loss:
             message = _through_loss(loss, rules, residual)
         else:
             message = _message(output_hessian, output_gradient, body[-1], rules)
         message = backpropagate(body, message, rules, residual)
 
+    def later(product: Product, vector: Tensor) -> Tensor:
+        with autocast_for_backward(graph):
+            return product(vector)
+
     check = Fingerprint(root).require_unchanged if list(root.parameters()) else _nothing_to_check
     blocks = {}
     for name, parameter in params.items():
         block, shape = message.blocks.get(name, torch.zeros_like), tuple(parameter.shape)
         if not isinstance(block, Factors):
-            block = BackpropagatedHessian(block, parameter, check, name)
+            block = BackpropagatedHessian(partial(later, block), parameter, check, name)
         parts = sub_blocks(block, shape, split)
         blocks[name] = parts[0] if len(parts) == 1 else BlockDiagonal(parts, Layout({name: shape}))
     if not x.is_floating_point():
         return Step(None, None, blocks)
     gradient = None if message.gradient is None else message.gradient.view(x.shape)
     if options.is_exact:
-        return Step(BackpropagatedHessian(message.hessian, x, check), gradient, blocks)
+        hessian = BackpropagatedHessian(partial(later, message.hessian), x, check)
+        return Step(hessian, gradient, blocks)
     return Step(Dense(message.hessian, symmetric=True), gradient, blocks)
 
 
@@ -121,7 +130,7 @@ def _nothing_to_check() -> None:
 
 def _stages(
     module: Any, root: nn.Module, x: Tensor, target: Any, params: dict[str, Tensor], is_loss: bool
-) -> tuple[list[Stage], list[Stage]]:
+) -> tuple[list[Stage], list[Stage], Graph]:
     """Run the module. The first list ends where the loss begins, and the second is the loss."""
     *layers, last = _members(module) if is_loss and target is not None else [module]
     link = []
@@ -157,11 +166,11 @@ def _stages(
             "scalar loss does without."
         )
     graph, leaves = walk(value), [t for t in (leaf, *params.values()) if t.requires_grad]
-    refuse_hidden_graphs(graph)
+    refuse_wrong_gradients(graph)
     check_custom_functions(graph, lambda: run()[2], leaves)
     stages = find_stages(calls, source, Port.of(value), params)
     if not is_loss:
-        return stages, []
+        return stages, [], graph
     ends = [stage.output.key for stage in stages]
     if boundary and boundary.key not in [*ends, source and source.key]:
         raise CamberError("The loss shares a parameter with the modules before it. Use Hessian.")
@@ -169,7 +178,7 @@ def _stages(
     tail = stages[count:]
     own = {name: p for stage in tail for name, p in stage.params.items()}
     call = tail[0].call if len(tail) == 1 else None
-    return stages[:count], [Stage(tail[0].source, tail[-1].output, call, own)]
+    return stages[:count], [Stage(tail[0].source, tail[-1].output, call, own)], graph
 
 
 def _members(module: Any) -> list[Any]:

@@ -10,6 +10,7 @@ intermediate result.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from itertools import zip_longest
 from typing import Any
 
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from camber.base.autocast import callers_autocast, without_autocast
 from camber.base.errors import CamberError
 from camber.objective.isolation import replaced_values
 from camber.objective.nodes import Graph, Node, behind, gradients, is_custom, kind, walk
@@ -41,11 +43,24 @@ def _refusal(node: Node, fault: str) -> CamberError:
     )
 
 
-def refuse_hidden_graphs(graph: Graph) -> None:
-    """Other libraries' reentrant checkpoints make the parameters inside them look unused."""
-    for node in _custom_nodes(graph):
-        if "checkpoint" in kind(node).lower():
-            raise CamberError(f"{kind(node)} hides part of the graph. Turn this checkpointing off.")
+def refuse_wrong_gradients(graph: Graph) -> None:
+    """Refuses a graph on which even a first derivative would be wrong."""
+    for node, inputs in graph.items():
+        name = kind(node)
+        # Other libraries' reentrant checkpoints make the parameters inside them look unused.
+        if name.endswith("(custom)") and "checkpoint" in name.lower():
+            raise CamberError(f"{name} hides part of the graph. Turn this checkpointing off.")
+        if name == "AsStridedScatter" and inputs[0][0] is not None:
+            raise CamberError(
+                "PyTorch's gradient of as_strided_scatter in its first argument is wrong. Write "
+                "into a view of a clone, or give camber.Objective the model without TorchScript."
+            )
+
+
+def autocast_for_backward(graph: Graph) -> AbstractContextManager[None]:
+    """None, unless a custom function gave half precision. Its backward may rely on the caller's."""
+    is_half = coarsest(_custom_nodes(graph)).itemsize < 4
+    return callers_autocast() if is_half else without_autocast()
 
 
 def _cotangents(node: Node) -> list[Tensor]:

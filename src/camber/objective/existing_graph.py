@@ -10,11 +10,14 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from camber.base.autocast import without_autocast
 from camber.base.errors import CamberError
 from camber.base.float32 import full_float32
 from camber.objective import kernels
-from camber.objective.custom_functions import check_existing_functions, refuse_hidden_graphs
+from camber.objective.custom_functions import (
+    autocast_for_backward,
+    check_existing_functions,
+    refuse_wrong_gradients,
+)
 from camber.objective.isolation import recording_gradients
 from camber.objective.nodes import Node, gradients, kind, walk
 
@@ -72,10 +75,10 @@ def second_order_safe(*roots: Tensor, variables: Iterable[Tensor] = ()) -> Itera
         variables: The tensors in which it is differentiated twice. Jacobian products need none.
     """
     graph = walk(*roots)
-    refuse_hidden_graphs(graph)
+    refuse_wrong_gradients(graph)
     with ExitStack() as stack:
         stack.enter_context(full_float32())
-        stack.enter_context(without_autocast())
+        stack.enter_context(autocast_for_backward(graph))
         stack.enter_context(recording_gradients())
         try:
             check_existing_functions(graph, list(variables))

@@ -22,18 +22,21 @@ def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
 def as_strided_scatter(
     input: Tensor, src: Tensor, size: Any, stride: Any, storage_offset: int | None = None
 ) -> Tensor:
-    """PyTorch gives `input` the gradient of the overwritten entries, and not that of the others."""
+    """PyTorch gives `input` the gradient of the overwritten entries, and not that of the others.
+
+    For `src` it takes `input` to be contiguous, and to start where its memory does.
+    """
+    place = size, stride, storage_offset
     stored = input.untyped_storage().nbytes() // input.element_size()
     unwritten = torch.full((stored,), -1, device=input.device)
     sources = torch.as_strided_scatter(
         unwritten.as_strided(input.shape, input.stride(), input.storage_offset()),
         torch.arange(src.numel(), device=input.device).view(src.shape),
-        size,
-        stride,
-        storage_offset,
+        *place,
     )
     written = src.flatten()[sources.clamp(min=0)] if src.numel() else input
-    return torch.where(sources < 0, input, written.to(input.dtype))
+    result = torch.as_strided_scatter(input.detach(), src.detach(), *place)  # laid out as `input`
+    return result.copy_(torch.where(sources < 0, input, written.to(input.dtype)))
 
 
 def per_axis(setting: Any, axes: int) -> list[int]:

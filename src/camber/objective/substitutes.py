@@ -41,6 +41,12 @@ def _if_differentiated(
 OPTIONAL_HOOKS: Substitutes = {
     f: partial(_if_differentiated, f) for f in (Tensor.register_hook, Tensor.retain_grad)
 }
+_SCATTERS = (
+    torch.as_strided_scatter,
+    Tensor.as_strided_scatter,
+    torch.ops.aten.as_strided_scatter,
+    torch.ops.aten.as_strided_scatter.default,  # as an exported model calls it
+)
 _ALWAYS: Substitutes = {
     **OPTIONAL_HOOKS,
     F.embedding: kernels.embedding,
@@ -50,8 +56,7 @@ _ALWAYS: Substitutes = {
     F.ctc_loss: kernels.ctc_loss,
     F.multi_margin_loss: kernels.multi_margin_loss,
     torch._weight_norm: kernels.weight_norm,
-    torch.as_strided_scatter: kernels.as_strided_scatter,
-    Tensor.as_strided_scatter: kernels.as_strided_scatter,
+    **dict.fromkeys(_SCATTERS, kernels.as_strided_scatter),
     **{f: partial(_unfused, f) for f in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)},
 }
 _FOR_SECOND_DERIVATIVES: Substitutes = {

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from camber.base.float32 import at_full_precision
-from camber.objective.nodes import gradients
+from camber.base.float32 import in_full_float32
+from camber.objective.custom_functions import autocast_for_backward, refuse_wrong_gradients
+from camber.objective.nodes import gradients, walk
 
 Tensors = Tensor | Iterable[Tensor]
 
@@ -14,7 +15,7 @@ def as_list(tensors: Tensors) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
 
-@at_full_precision
+@in_full_float32
 def L_op(
     ys: Tensors, xs: Tensors, ws: Tensors | None, retain_graph: bool = True, detach: bool = True
 ) -> tuple[Tensor, ...]:
@@ -22,8 +23,11 @@ def L_op(
 
     The graph is always retained. With `detach=False` the result can be differentiated.
     """
-    cotangents = None if ws is None else as_list(ws)
-    products = gradients(as_list(ys), as_list(xs), cotangents, create_graph=not detach)
+    outputs, cotangents = as_list(ys), None if ws is None else as_list(ws)
+    graph = walk(*outputs)
+    refuse_wrong_gradients(graph)
+    with autocast_for_backward(graph):
+        products = gradients(outputs, as_list(xs), cotangents, create_graph=not detach)
     return tuple(product.detach() if detach else product for product in products)
 
 
