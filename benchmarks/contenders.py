@@ -30,6 +30,7 @@ PRODUCTS = {
     "Hessian product": (camber.Hessian, curvlinops.HessianLinearOperator),
     "GGN product": (camber.GGN, curvlinops.GGNLinearOperator),
 }
+KRONECKER = "KFAC", "KFLR"
 SPECTRUM = "top 10 eigenvalues"
 _ALL = ["per-sample norms", "variance", "KFAC", *PRODUCTS]
 ROWS = {
@@ -131,6 +132,12 @@ def _opacus(work):
     return call
 
 
+def with_matrices(work, row):
+    """A Kronecker row, and then every factor as a matrix, as the peers have it."""
+    _, operator = camber.collect(work.objective(), camber.Gradient(), QUANTITIES[row][0])
+    return [part.factors for part in operator.parts]
+
+
 def contenders(work, row):
     """{name: () -> call}, with camber first."""
     if row in PRODUCTS:
@@ -143,7 +150,7 @@ def contenders(work, row):
     }
     if work.name != "gpt" and (work.name, row) != ("resnet", "KFAC"):
         found["BackPACK"] = partial(_backpack, work, extension)
-    if row in ("KFAC", "KFLR"):
+    if row in KRONECKER:
         found["curvlinops"] = partial(
             _curvlinops_factors, work, "mc" if row == "KFAC" else "type-2"
         )

@@ -2,12 +2,13 @@
 
 import statistics
 from dataclasses import dataclass
+from functools import partial
 
 import matplotlib.pyplot as plt
 import torch
 
 from benchmarks import workloads
-from benchmarks.contenders import ROWS, SPECTRUM, contenders
+from benchmarks.contenders import KRONECKER, ROWS, SPECTRUM, contenders, with_matrices
 from benchmarks.measuring import fastest, peak_bytes, print_table
 
 
@@ -17,6 +18,7 @@ class Row:
     peer: str
     time: tuple[float, float]
     memory: tuple[float, float, float]  # camber, its result, the peer
+    with_matrices: float  # camber's time if every Kronecker factor is read
 
 
 def result_bytes(result):
@@ -33,9 +35,12 @@ def result_bytes(result):
 def measure(work, row, device):
     builders = contenders(work, row)
     calls = {name: build() for name, build in builders.items()}
+    if row in KRONECKER:
+        calls["matrices"] = partial(with_matrices, work, row)
     rounds = 2 if row == SPECTRUM else 15 if work.name == "mlp" else 4
     times = fastest({**calls, "gradient": work.gradient}, rounds, device)
     unit, result = times.pop("gradient"), result_bytes(calls["camber"]())
+    read = times.pop("matrices", times["camber"])
     peer = min(list(times)[1:], key=times.get)
     del calls
     ours, theirs = (
@@ -47,6 +52,7 @@ def measure(work, row, device):
         peer,
         (times["camber"] / unit, times[peer] / unit),
         (ours / plain, result / plain, theirs / plain),
+        read / unit,
     )
 
 
@@ -82,5 +88,15 @@ def main(options):
     print_table([*header, "Of which results", "Peer's peak"], cells())
     mean = statistics.geometric_mean(row.time[1] / row.time[0] for row in rows)
     print(f"Geometric mean of the speed-ups: {mean:.2f}\n")
+    print_table(
+        ["Model", "Result", "Time", "With every factor read", "Fastest peer"],
+        (
+            [*row.label, *(f"{t:.2f}" for t in (row.time[0], row.with_matrices, row.time[1]))]
+            for row in rows
+            if row.label[1] in KRONECKER
+        ),
+    )
+    mean = statistics.geometric_mean(row.time[1] / row.with_matrices for row in rows)
+    print(f"Geometric mean of all speed-ups, with every factor read: {mean:.2f}\n")
     if options.chart:
         draw(rows, options.chart)
