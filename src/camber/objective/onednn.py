@@ -97,7 +97,7 @@ def outer_products(left: Tensor, right: Tensor) -> Tensor:
         return _plain_product(left.T, right, None)
     # Transposing `left` would take as long as the product. As pixels, its rows stay as they are.
     pixels = [_as_pixels(rows, math.gcd(count, 32)) for rows in (left, right)]
-    return _kernel_gradient(pixels, (1, 1), (1, 1), (0, 0), (1, 1), groups=1).squeeze_((2, 3))
+    return kernel_gradient(pixels, (1, 1), (1, 1), (0, 0), (1, 1), groups=1).squeeze_((2, 3))
 
 
 def products_by_sample(first: Tensor, second: Tensor) -> Tensor:
@@ -122,8 +122,17 @@ def kernel_gradients_by_sample(
         x.permute(2, 3, 0, 1).contiguous().flatten(2)[None].movedim(-1, 1)
         for x in (cotangents, images)
     ]
-    found = _kernel_gradient(side_by_side, *window, groups=len(images))
+    found = kernel_gradient(side_by_side, *window, groups=len(images))
     return found.movedim(1, -1).unflatten(0, (len(images), -1))
+
+
+def kernel_gradient(pair: list[Tensor], *window: Sequence[int], groups: int) -> Tensor:
+    """A 2-D convolution's weight gradient, from its cotangents and images, channels-last."""
+    (cotangents, images), (kernel, *steps) = pair, window
+    unread = images.new_empty(cotangents.shape[1], *kernel, images.shape[1] // groups)
+    settings = (*steps, False, (0, 0), groups, (False, True, False))
+    backward = torch.ops.aten.convolution_backward.default
+    return backward(cotangents, images, unread.movedim(-1, 1), None, *settings)[1]
 
 
 def _plain_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
@@ -136,11 +145,3 @@ def _plain_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
 def _as_pixels(rows: Tensor, images: int) -> Tensor:
     """The rows of a matrix as the pixels of channels-last images of width one."""
     return rows.contiguous().view(images, -1, 1, rows.shape[1]).movedim(-1, 1)
-
-
-def _kernel_gradient(pair: list[Tensor], *window: Sequence[int], groups: int) -> Tensor:
-    (cotangents, images), (kernel, *steps) = pair, window
-    unread = images.new_empty(cotangents.shape[1], *kernel, images.shape[1] // groups)
-    settings = (*steps, False, (0, 0), groups, (False, True, False))
-    backward = torch.ops.aten.convolution_backward.default
-    return backward(cotangents, images, unread.movedim(-1, 1), None, *settings)[1]

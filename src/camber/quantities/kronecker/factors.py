@@ -17,6 +17,7 @@ from camber.objective.evaluation import Piece
 from camber.objective.ranks import Tally
 from camber.quantities.gauss_newton import require_convex
 from camber.quantities.kronecker.assembly import assemble, conflicts
+from camber.quantities.kronecker.autocorrelation import add_by_autocorrelation, autocorrelation_pays
 from camber.quantities.kronecker.backlog import Backlog
 from camber.quantities.kronecker.moments import add_overlapping_patches, overlap_pays
 from camber.quantities.kronecker.sites import Site, compatible, site_of
@@ -175,7 +176,9 @@ class FactorReducer(Reducer):
             and all(overlap_pays(use.right) for use in uses)
         ):
             for use in uses:
-                add_overlapping_patches(self._backlog.up_to_date(total), use.right)
+                is_faster = autocorrelation_pays(use.right)
+                add = add_by_autocorrelation if is_faster else add_overlapping_patches
+                add(self._backlog.up_to_date(total), use.right)
         else:
             for _, inputs in _masked_inputs(uses, counted, like):
                 self._add_rows(site, total, inputs)
