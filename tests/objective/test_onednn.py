@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_map_only
 
 import camber
-from camber.graph import forms, patches
+from camber.graph import forms, patches, sample_gradient
 from camber.objective import onednn
 from camber.objective.nodes import kind, walk
 from camber.objective.onednn_nodes import Addmm, Mm
@@ -281,13 +281,41 @@ def test_convolutions(kernel, axes, positions_for_an_output, monkeypatch):
     check()
 
 
+@pytest.mark.usefixtures("_always")
+@settings(max_examples=60)
+@given(
+    channels=st.tuples(*[st.sampled_from([16, 24, 32])] * 2),
+    window=st.tuples(
+        *(st.tuples(*[st.integers(*ends)] * 2) for ends in ((2, 4), (1, 3), (0, 2), (1, 2)))
+    ),
+    samples=st.integers(1, 3),
+)
+def test_kernel_gradients_in_both_layouts(channels, window, samples):
+    (kernel, stride, padding, dilation), images = window, torch.randn(samples, channels[0], 9, 8)
+    cotangents = torch.randn_like(nn.Conv2d(*channels, *window)(images))
+    found = onednn.kernel_gradients_by_sample(cotangents, images, *window)
+    columns = F.unfold(images.double(), kernel, dilation, padding, stride)
+    assert_near(found.movedim(-1, 2).flatten(2), cotangents.flatten(2).double() @ columns.mT, 1e-5)
+
+
+@pytest.mark.usefixtures("_always")
+def test_chunks_that_take_different_kernels_add_up(monkeypatch):
+    monkeypatch.setattr(sample_gradient, "chunks", lambda *_: iter([slice(0, 1), slice(1, 4)]))
+    monkeypatch.setattr(onednn, "SMALL_RESULT", 16 * 16 * 9)
+    calls = [calls_of(x, monkeypatch) for x in ("kernel_gradients_by_sample", "products_by_sample")]
+    model = nn.Sequential(nn.Conv2d(16, 16, 3), nn.Tanh(), nn.AvgPool2d(4), nn.Flatten())
+    batch = torch.randn(4, 16, 6, 6).double(), torch.randint(16, (4,))
+    assert_right_in_float32(Problem(model.double(), nn.CrossEntropyLoss(), batch))
+    assert all(calls)
+
+
 @pytest.mark.usefixtures("_preferred")
 def test_at_the_sizes_where_it_pays(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     names = "product", "outer_products", "products_by_sample", "kernel_gradients_by_sample"
     calls = [calls_of(name, monkeypatch) for name in names]
-    layers = nn.Conv2d(16, 16, 3), nn.AvgPool2d(2), nn.Conv2d(16, 80, 3, 1, 1), nn.AvgPool2d(3)
-    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(720, 400), nn.Tanh(), nn.Linear(400, 4))
+    layers = nn.Conv2d(16, 16, 3), nn.AvgPool2d(2), nn.Conv2d(16, 96, 3, 1, 1), nn.AvgPool2d(3)
+    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(864, 400), nn.Tanh(), nn.Linear(400, 4))
     batch = torch.randn(48, 16, 21, 21).double(), torch.randint(4, (48,))
     problem = Problem(model.double(), nn.CrossEntropyLoss(), batch)
     vector = torch.randn(sum(p.numel() for p in model.parameters()))

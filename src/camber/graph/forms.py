@@ -182,7 +182,8 @@ class Outer(Form):
         return self.positions * (inputs + outputs) / (inputs * outputs)
 
     def explicit(self, samples: slice) -> Tensor:
-        return self.right.times(self.left[samples].permute(0, 2, 3, 1), samples)
+        products = self.right.times(self.left[samples].permute(0, 2, 3, 1), samples)
+        return products.view(len(products), *self.place.size)
 
     def total(self, weights: Tensor | None = None) -> Tensor:
         left = self.left if weights is None else self.left * weights.view(-1, 1, 1, 1)

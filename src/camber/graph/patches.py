@@ -158,16 +158,19 @@ class Patches(Inputs):
     def _needs_no_patches(self, left: Tensor) -> bool:
         """Whether oneDNN's convolution serves. It copies its result, which must be small."""
         (samples, groups, outputs, positions), channels = left.shape, self.images.shape[2]
+        is_small = samples * outputs * self.shape[3] <= onednn.SMALL_RESULT
+        copies_fast = is_small and onednn.fill_registers(outputs, channels)
         return (
             (groups, self.images.shape[1], len(self.window.kernel)) == (1, 1, 2)
             and onednn.pays(outputs, channels, self.entries_each // channels, count=samples)
-            and positions >= _POSITIONS_FOR_AN_OUTPUT * outputs
+            and positions >= outputs * (1 if copies_fast else _POSITIONS_FOR_AN_OUTPUT)
             and not self.window.transposed
             and self.window.kernel != (1, 1)  # see `kernels.convolution`
             and onednn.accepts(left)
         )
 
     def times(self, left: Tensor, samples: slice) -> Tensor:
+        """As `Inputs.times`, but I may come as its axes, which need not be in order in memory."""
         if self._needs_no_patches(left):
             window = self.window
             cotangents = left[:, 0].unflatten(2, window.positions)
@@ -175,7 +178,7 @@ class Patches(Inputs):
             found = onednn.kernel_gradients_by_sample(
                 cotangents, self.images[samples, 0], *settings
             )
-            return found.flatten(2)[:, None]
+            return found[:, None]
         if not self._copy_dominates(left.shape[2]):
             return super().times(left, samples)
         lines, height, count = self.lines(samples), self.window.kernel[0], self.shape[1]

@@ -1,6 +1,7 @@
 """Sums over rows, each in the form that is fastest for its shape."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -10,15 +11,35 @@ from camber.objective import onednn
 _MANY_ROWS, _SMALL_PRODUCT, _STRETCHES = 4096, 2**16, 8
 
 
-def _is_transposed(rows: Tensor) -> bool:
-    """A sum is fast only if its result is in the order of its terms' memory."""
-    return rows.ndim > 2 and rows.stride(-2) == 1 < rows.stride(-1)
+def _memory_order(rows: Tensor) -> list[int] | None:
+    """The axes from the largest stride on, behind the first. `None` if they are in that order.
+
+    A sum is fast only if its result is in the order of its terms' memory.
+    """
+    if rows.ndim <= 2 or rows.is_contiguous():
+        return None
+    order = [0, *sorted(range(1, rows.ndim), key=lambda axis: -rows.stride()[axis])]
+    moving = [axis for axis in order if rows.shape[axis] > 1]
+    return None if moving == sorted(moving) else order
+
+
+def _sum_in_order(
+    add: Callable[[Tensor, Tensor | None], Tensor],
+    rows: Tensor,
+    into: Tensor | None,
+    order: list[int],
+) -> Tensor:
+    axes = [axis - 1 for axis in order[1:]]
+    total = add(rows.permute(order), None if into is None else into.permute(axes))
+    return total.movedim(tuple(range(len(axes))), tuple(axes))
 
 
 def squared_norms(rows: Tensor) -> Tensor:
     """Of (n, …) rows. A long row is summed in parts, which keeps float32 accurate."""
-    if _is_transposed(rows):
-        return torch.linalg.vector_norm(rows.mT, dim=-1).square_().flatten(1).sum(1)
+    if order := _memory_order(rows):
+        rows = rows.permute(order)
+        if not rows.is_contiguous():
+            return torch.linalg.vector_norm(rows, dim=-1).square_().flatten(1).sum(1)
     rows = rows if rows.ndim == 2 else rows.reshape(len(rows), -1)
     if rows.shape[1] <= 1024 or not rows.is_cpu:  # an accelerator sums in a tree anyway
         return torch.linalg.vector_norm(rows, dim=1).square_()
@@ -30,15 +51,15 @@ def squared_norms(rows: Tensor) -> Tensor:
 
 def summed_rows(rows: Tensor, into: Tensor | None = None) -> Tensor:
     """The sum of (n, …) rows, added to `into` if that is given."""
-    if _is_transposed(rows):
-        return summed_rows(rows.mT, None if into is None else into.mT).mT
+    if order := _memory_order(rows):
+        return _sum_in_order(summed_rows, rows, into, order)
     return rows.sum(0) if into is None else into.add_(rows[0] if len(rows) == 1 else rows.sum(0))
 
 
 def summed_squares(rows: Tensor, into: Tensor | None = None) -> Tensor:
     """`summed_rows` of the squared entries."""
-    if _is_transposed(rows):
-        return summed_squares(rows.mT, None if into is None else into.mT).mT
+    if order := _memory_order(rows):
+        return _sum_in_order(summed_squares, rows, into, order)
     if rows.shape[1:].numel() < 2**15 or not rows.is_cpu:
         return summed_rows(rows * rows, into)
     into = rows.new_zeros(rows.shape[1:]) if into is None else into

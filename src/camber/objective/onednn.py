@@ -16,9 +16,11 @@ from torch._C import _functorch
 from torch.autograd import forward_ad
 from torch.nn import functional as F
 
+REGISTER = 16  # entries
+SMALL_RESULT = 2**20  # entries; a convolution's backward holds its result several times
+
 _WORK_FOR_A_THREAD = 2**23  # multiplications; with fewer, the call costs more than it saves
-_NARROWEST = 16  # one register
-_SMALL_RESULT = 2**20  # entries; a convolution's backward holds its result several times
+_NARROWEST = REGISTER
 _LONGEST_SUM = 2**13  # rows; a convolution may add them one by one, and so lose digits
 
 
@@ -93,11 +95,11 @@ def outer_products(left: Tensor, right: Tensor) -> Tensor:
         return reduce(Tensor.add_, starmap(outer_products, others), outer_products(*first))
     if count < len(left):
         return outer_products(left[:count], right[:count]).addmm_(left[count:].T, right[count:])
-    if count < 4 * inputs or outputs * inputs > _SMALL_RESULT or not left.is_contiguous():
+    if count < 4 * inputs or outputs * inputs > SMALL_RESULT or not left.is_contiguous():
         return _plain_product(left.T, right, None)
     # Transposing `left` would take as long as the product. As pixels, its rows stay as they are.
     pixels = [_as_pixels(rows, math.gcd(count, 32)) for rows in (left, right)]
-    return kernel_gradient(pixels, (1, 1), (1, 1), (0, 0), (1, 1), groups=1).squeeze_((2, 3))
+    return kernel_gradient(pixels, (1, 1), (1, 1), (0, 0), (1, 1)).squeeze_((2, 3))
 
 
 def products_by_sample(first: Tensor, second: Tensor) -> Tensor:
@@ -118,21 +120,23 @@ def kernel_gradients_by_sample(
         images: (n, C, H, W).
         window: The kernel's size, the stride, the padding and the dilation.
     """
-    side_by_side = [
-        x.permute(2, 3, 0, 1).contiguous().flatten(2)[None].movedim(-1, 1)
-        for x in (cotangents, images)
-    ]
-    found = kernel_gradient(side_by_side, *window, groups=len(images))
-    return found.movedim(1, -1).unflatten(0, (len(images), -1))
+    (samples, outputs), channels = cotangents.shape[:2], images.shape[1]
+    # Each sample is a group. Channels-last, one pixel of all groups is long, which hurts the cache.
+    blocked = fill_registers(outputs, channels)
+    layout = torch.contiguous_format if blocked else torch.channels_last
+    pair = [_side_by_side(x, layout) for x in (cotangents, images)]
+    found = _weight_gradient(pair, window, layout, groups=samples)
+    return found.movedim(1, -1).unflatten(0, (samples, -1))
 
 
-def kernel_gradient(pair: list[Tensor], *window: Sequence[int], groups: int) -> Tensor:
+def fill_registers(*channels: int) -> bool:
+    """Whether oneDNN can keep groups of so many channels in its own blocked layout."""
+    return all(count % REGISTER == 0 for count in channels)
+
+
+def kernel_gradient(pair: list[Tensor], *window: Sequence[int]) -> Tensor:
     """A 2-D convolution's weight gradient, from its cotangents and images, channels-last."""
-    (cotangents, images), (kernel, *steps) = pair, window
-    unread = images.new_empty(cotangents.shape[1], *kernel, images.shape[1] // groups)
-    settings = (*steps, False, (0, 0), groups, (False, True, False))
-    backward = torch.ops.aten.convolution_backward.default
-    return backward(cotangents, images, unread.movedim(-1, 1), None, *settings)[1]
+    return _weight_gradient(pair, window, torch.channels_last, groups=1)
 
 
 def _plain_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
@@ -145,3 +149,21 @@ def _plain_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
 def _as_pixels(rows: Tensor, images: int) -> Tensor:
     """The rows of a matrix as the pixels of channels-last images of width one."""
     return rows.contiguous().view(images, -1, 1, rows.shape[1]).movedim(-1, 1)
+
+
+def _side_by_side(images: Tensor, layout: torch.memory_format) -> Tensor:
+    """(n, C, H, W) images as one, of n C channels."""
+    if layout == torch.contiguous_format:
+        return images.contiguous().view(1, -1, *images.shape[2:])
+    return images.permute(2, 3, 0, 1).contiguous().flatten(2)[None].movedim(-1, 1)
+
+
+def _weight_gradient(
+    pair: list[Tensor], window: Sequence[Sequence[int]], layout: torch.memory_format, groups: int
+) -> Tensor:
+    (cotangents, images), (kernel, *steps) = pair, window
+    shape = (cotangents.shape[1], images.shape[1] // groups, *kernel)
+    unread = torch.empty(shape, dtype=images.dtype, device=images.device, memory_format=layout)
+    settings = (*steps, False, (0, 0), groups, (False, True, False))
+    backward = torch.ops.aten.convolution_backward.default
+    return backward(cotangents, images, unread, None, *settings)[1]

@@ -25,7 +25,6 @@ _FEWEST_ENTRIES = 2**16  # of all images; with fewer, the calls cost more than t
 _ROWS_FOR_A_CHANNEL = 4  # with fewer, writing the blocks is most of the work
 _LONGEST_SUM = 2**15  # pixels; a longer one loses digits
 _LEAST_SHARE = 1 / 8  # of a channel's Σ x²; a smaller remainder has lost digits too
-_REGISTER = 16  # channels; oneDNN compiles a kernel for each number of them
 
 
 def autocorrelation_pays(inputs: Inputs) -> bool:
@@ -78,7 +77,7 @@ def _add(total: Tensor, images: Tensor, window: Window) -> None:
 def _autocorrelation(images: Tensor) -> Tensor:
     """(C, 5, 5, C): entry (c, 2 + i, 2 + j, d) is Σ x[c, h, w] x[d, h + i, w + j]."""
     pair = [images, F.pad(images, (0, 0, 0, 2))]
-    half = onednn.kernel_gradient(pair, (3, 5), (1, 1), (0, 2), (1, 1), groups=1).movedim(1, -1)
+    half = onednn.kernel_gradient(pair, (3, 5), (1, 1), (0, 2), (1, 1)).movedim(1, -1)
     opposite = half.flip(1, 2).transpose(0, 3)
     return torch.cat([opposite[:, :2], (opposite[:, 2:] + half[:, :1]) / 2, half[:, 1:]], 1)
 
@@ -100,11 +99,11 @@ def _direct_rows(images: Tensor, window: Window, chosen: Tensor) -> Tensor:
     """These rows of Σ a aᵀ: the weight's gradient, with those entries of a as the cotangents."""
     patches, channels = window.slide(images)[:, :, :, 0], images.shape[1]
     rows = []
-    for some in chosen.split(_REGISTER):
+    for some in chosen.split(onednn.REGISTER):  # one size, as oneDNN compiles a kernel for each
         i, j, channel = torch.unravel_index(
-            F.pad(some, (0, _REGISTER - len(some))), (3, 3, channels)
+            F.pad(some, (0, onednn.REGISTER - len(some))), (3, 3, channels)
         )
         pair = [patches[..., i, j, channel].contiguous().movedim(-1, 1), images]
-        found = onednn.kernel_gradient(pair, (3, 3), (1, 1), (1, 1), (1, 1), groups=1)
+        found = onednn.kernel_gradient(pair, (3, 3), (1, 1), (1, 1), (1, 1))
         rows.append(found.movedim(1, -1).flatten(1)[: len(some)])
     return torch.cat(rows)
