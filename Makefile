@@ -1,6 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# pip would compile every module, on one core, for minutes. Python caches the few that are imported.
+INSTALL := $(BIN)/pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint docs bench
 
 demo: .venv/installed
@@ -25,10 +29,10 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet torch==2.13.0 --editable .
+	$(INSTALL) torch==2.13.0 --editable .
 	touch $@
 
 .venv/installed-dev: pyproject.toml requirements-peers.txt | $(BIN)/python
-	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[dev]"
-	$(BIN)/pip install --quiet --no-deps --requirement requirements-peers.txt
+	$(INSTALL) torch==2.13.0 --editable ".[dev]"
+	$(INSTALL) --no-deps --requirement requirements-peers.txt
 	touch $@ .venv/installed

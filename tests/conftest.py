@@ -18,8 +18,10 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)  # the workers share the cores
+
+def pytest_xdist_setupnodes():
+    """The workers share the cores. PyTorch, NumPy and the tests' subprocesses all read this."""
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_addoption(parser):
