@@ -79,6 +79,9 @@ class CrossEntropy(KnownLoss):
     @cached_property
     def probabilities(self) -> Tensor:
         """(R, T, C)."""
+        return self._softmax()
+
+    def _softmax(self) -> Tensor:
         found = widened(self._as_blocks(self.output.detach())).softmax(-1)
         if not self.soft and self.terms < self.counted.numel():
             found.masked_fill_(~self.counted[..., None], 1 / found.shape[-1])  # may hold NaN
@@ -115,7 +118,7 @@ class CrossEntropy(KnownLoss):
         return blocks.scatter_(-1, at, -blocks.scatter_(-1, at, 0).sum(-1, keepdim=True))
 
     def gradient(self) -> Tensor:
-        blocks = self.scale[..., None] * self.probabilities
+        blocks = self._softmax().mul_(self.scale[..., None])  # a language model's largest tensor
         if self._spread_mass is not None:
             blocks -= self._spread_mass
         at = self._likeliest if self.soft else self.target[..., None]
