@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
+from torch import Tensor
+
 from camber.base.memory import require_fit
 from camber.objective.evaluation import Evaluator
 from camber.objective.experiments import Experiments, Survey
+from camber.objective.processor import is_intel_with_avx512
 from camber.objective.weighting import Weighting
 
 WORKING_FACTOR = 4
@@ -39,6 +42,15 @@ def require_room_uncut(evaluator: Evaluator, samples: int, sample_bytes: int, ca
     )
 
 
+def _fastest_graph(leaves: list[Tensor]) -> int:
+    """The bytes of a piece's graph that balance a CPU's cache against the fixed work of a piece."""
+    cached = CACHE_BYTES + _BYTES_FOR_A_TENSOR * len(leaves)
+    if is_intel_with_avx512():  # a Xeon's last-level cache is slow, so less is gained by it
+        cached *= 2
+    shared = sum(leaf.nbytes for leaf in leaves)  # each piece pays for these again
+    return max(cached, 6 * shared)
+
+
 def plan(
     evaluator: Evaluator,
     experiments: Experiments,
@@ -58,9 +70,7 @@ def plan(
     # Cutting changes dropout masks, and an unknown loss would cost a forward pass more to check.
     tuned = evaluator.device.type == "cpu" and not (survey.random or survey.scalar or whole)
     if tuned and survey.weighed:
-        shared = sum(leaf.nbytes for leaf in evaluator.leaves)  # each piece pays for these again
-        best = max(CACHE_BYTES + _BYTES_FOR_A_TENSOR * len(evaluator.leaves), 6 * shared)
-        size = min(size, max(best // (survey.sample_bytes + 1), 8))
+        size = min(size, max(_fastest_graph(evaluator.leaves) // (survey.sample_bytes + 1), 8))
     if size < samples:
         if whole:
             obstacle: str | None = "its averages are taken over the batch"

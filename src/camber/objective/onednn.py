@@ -16,6 +16,8 @@ from torch._C import _functorch
 from torch.autograd import forward_ad
 from torch.nn import functional as F
 
+from camber.objective.processor import is_amd_with_avx512
+
 REGISTER = 16  # entries
 SMALL_RESULT = 2**20  # entries; a convolution's backward holds its result several times
 
@@ -27,10 +29,7 @@ _LONGEST_SUM = 2**13  # rows; a convolution may add them one by one, and so lose
 @cache
 def _outruns_blas() -> bool:
     backends = torch.backends
-    if not (backends.mkl.is_available() and backends.mkldnn.is_available()):
-        return False
-    is_amd = torch.cpu.get_capabilities().get("sse4a", False)  # no Intel processor has it
-    return is_amd and backends.cpu.get_cpu_capability() == "AVX512"
+    return backends.mkl.is_available() and backends.mkldnn.is_available() and is_amd_with_avx512()
 
 
 def is_preferred() -> bool:
