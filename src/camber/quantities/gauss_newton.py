@@ -92,7 +92,8 @@ class DiagonalReducer(Reducer):
     def _add_deferred(self, name: str, form: Outer | Shift, squares: Tensor, scale: float) -> None:
         squared: Outer | Shift = Shift(form.place, squares, None)
         if isinstance(form, Outer):
-            squared = Outer(form.place, squares, Inputs.held(form.right[EVERY].square()))
+            inputs = form.right[EVERY]
+            squared = Outer(form.place, squares, Inputs.held(inputs * inputs))
         shape = tuple(self.job.parameters[name].shape)
         if self.store is None:
             self.accumulate(name, form.place.expand(squared.total(), shape), held=scale)

@@ -10,7 +10,7 @@ from torch import Tensor
 from camber.base.errors import CamberError
 from camber.compat.backpack.recording import Visit
 from camber.objective import batches
-from camber.objective.losses.base import BatchLoss, BlockLoss, Column
+from camber.objective.losses.base import BatchLoss, BlockLoss, Column, Factors
 from camber.objective.losses.general import GeneralLoss
 from camber.objective.losses.given import GivenLoss
 from camber.objective.losses.recognition import Recorder
@@ -171,12 +171,12 @@ def roots_by_output(loss: BlockLoss) -> Iterator[Column]:
         return loss.roots()
     p = loss.probabilities
 
-    def factors() -> Iterator[tuple[Tensor, Tensor]]:
+    def factors() -> Factors:
         for c in range(p.shape[-1]):
             vectors = -p
             vectors[..., c] = 0
             vectors[..., c] = -vectors.sum(-1)
-            yield loss.scale * p[..., c], vectors
+            yield (loss.scale * p[..., c])[None], vectors[None]
 
     return loss.columns(factors())
 

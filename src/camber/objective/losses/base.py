@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
+from itertools import chain, product, starmap
 from typing import Any
 
 import torch
@@ -14,6 +15,11 @@ from camber.objective.nodes import gradients
 Column = tuple[int, Tensor]
 """A sign and a cotangent of the output. Sample by sample, the signed outer products of all
 columns sum to the loss Hessian."""
+
+Factors = Iterator[tuple[Tensor, Tensor]]
+"""Stacks of J factors of the loss Hessian's blocks: (J, R, T) scales and (J, R, T, C) vectors."""
+
+_STACKED_ENTRIES = 2**15
 
 
 class BatchLoss(ABC):
@@ -126,8 +132,8 @@ class BlockLoss(BatchLoss):
     """
 
     @abstractmethod
-    def factors(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """The (R, T) scales and the (R, T, C) vectors fⱼ."""
+    def factors(self) -> Factors:
+        """The scales and the vectors fⱼ. A stack is of a size that can be copied at once."""
 
     @abstractmethod
     def rank(self) -> int:
@@ -165,24 +171,34 @@ class BlockLoss(BatchLoss):
     def roots(self) -> Iterator[Column]:
         return self.columns(self.factors())
 
-    def columns(self, factors: Iterator[tuple[Tensor, Tensor]]) -> Iterator[Column]:
+    def columns(self, factors: Factors) -> Iterator[Column]:
         """The columns of these `factors`, or of another factorisation of the same blocks."""
         # Blocks of one sample need separate columns; those of different samples share one.
         turns = range(self.turn_count())
-        for scale, vectors in factors:
-            for turn in turns:
+        for scales, stack in factors:
+            if len(turns) == 1 and float(scales.min()) >= 0:
+                for blocks in (stack * scales.sqrt()[..., None]).contiguous():
+                    yield 1, self.as_output(blocks)
+                continue
+            for (scale, vectors), turn in product(zip(scales, stack, strict=True), turns):
                 for sign, root in signed_roots(scale * (self._turns == turn)):
                     yield sign, self.as_output(root[..., None] * vectors)
 
     def draws(self, count: int, generator: torch.Generator) -> Iterator[Column]:
         for _ in range(count):
             sums: dict[int, Tensor] = {}
-            for scale, vectors in self.factors():
+            for scale, vectors in chain.from_iterable(starmap(zip, self.factors())):
                 bits = torch.randint(2, scale.shape, generator=generator, device="cpu")
                 flips = (2 * bits - 1).to(scale)
                 for sign, root in signed_roots(scale / count):
                     sums[sign] = sums.get(sign, 0) + (root * flips)[..., None] * vectors
             yield from ((sign, self.as_output(column)) for sign, column in sums.items())
+
+
+def stacks(count: int, entries_each: int) -> Iterator[slice]:
+    """Slices of so many factors. Small ones cost more in calls than in arithmetic."""
+    step = max(_STACKED_ENTRIES // max(entries_each, 1), 1)
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 
 def signed_roots(scale: Tensor) -> Iterator[tuple[int, Tensor]]:

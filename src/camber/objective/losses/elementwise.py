@@ -1,13 +1,12 @@
 """Losses with one term for each entry of the output: squared error and binary cross-entropy."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
 from functools import cached_property
 
 from torch import Tensor
 from torch.nn import functional as F
 
-from camber.objective.losses.base import KnownLoss
+from camber.objective.losses.base import Factors, KnownLoss
 from camber.objective.losses.links import follows_sigmoid, ratio
 from camber.objective.precision import widened
 
@@ -38,8 +37,8 @@ class ElementwiseLoss(KnownLoss):
     def curved(self) -> Tensor:
         return self._diagonal.reshape(len(self.output), -1) != 0
 
-    def factors(self) -> Iterator[tuple[Tensor, Tensor]]:
-        yield self._diagonal.reshape(len(self.output), -1), self._diagonal.new_ones(1, 1, 1)
+    def factors(self) -> Factors:
+        yield self._diagonal.reshape(1, len(self.output), -1), self._diagonal.new_ones(1, 1, 1, 1)
 
     def sum_by_term(self, entries: Tensor) -> Tensor:
         return entries

@@ -1,7 +1,7 @@
 """Any other loss, through its own derivatives in the output."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,7 @@ from camber.base.errors import CamberError
 from camber.base.memory import require_fit
 from camber.objective import batches
 from camber.objective.custom_functions import check_custom_functions
-from camber.objective.losses.base import BlockLoss, folded_owner
+from camber.objective.losses.base import BlockLoss, Factors, folded_owner, stacks
 from camber.objective.nodes import depends_on, gradients, walk
 from camber.objective.precision import agree, noise_like, rounding, uniform, widened
 
@@ -212,6 +212,6 @@ class GeneralLoss(BlockLoss):
     def curved(self) -> Tensor:
         return (self._spectrum[0] != 0).any(-1)
 
-    def factors(self) -> Iterator[tuple[Tensor, Tensor]]:
-        values, vectors = self._spectrum
-        return zip(values.unbind(-1), vectors.unbind(-1), strict=True)
+    def factors(self) -> Factors:
+        values, vectors = (x.movedim(-1, 0) for x in self._spectrum)
+        return ((values[some], vectors[some]) for some in stacks(len(values), values.numel()))

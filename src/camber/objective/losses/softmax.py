@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from camber.objective.losses.base import Column, KnownLoss, signed_roots
+from camber.objective.losses.base import Column, Factors, KnownLoss, signed_roots, stacks
 from camber.objective.losses.links import log_probabilities
 from camber.objective.precision import uniform, widened
 
@@ -141,7 +141,7 @@ class CrossEntropy(KnownLoss):
     def curved(self) -> Tensor:
         return self.scale != 0
 
-    def factors(self, order: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+    def factors(self, order: Tensor | None = None) -> Factors:
         """The LDLᵀ factors of diag p − ppᵀ (Tanabe and Sagae 1992).
 
         Args:
@@ -149,13 +149,14 @@ class CrossEntropy(KnownLoss):
         """
         p = self.probabilities
         pivots = p if order is None else p.gather(-1, order)
-        places = torch.arange(p.shape[-1], device=p.device) if order is None else order
+        classes = torch.arange(p.shape[-1], device=p.device)
+        places = classes if order is None else order
         tails = pivots.flip(-1).cumsum(-1).flip(-1).clamp_(min=torch.finfo(p.dtype).tiny)
         scales = (self.scale[..., None] * pivots).div_(tails)[..., :-1].mul_(tails[..., 1:])
-        divisors = tails.neg_()
-        for j in range(self.rank()):
-            vectors = torch.where(places > j, p / divisors[..., j + 1 : j + 2], places == j)
-            yield scales[..., j], vectors
+        scales, divisors = scales.movedim(-1, 0), tails.neg_().movedim(-1, 0)[1:, ..., None]
+        for some in stacks(self.rank(), p.numel()):
+            j = classes[some, None, None, None]
+            yield scales[some], torch.where(places > j, p / divisors[some], places == j)
 
     @cached_property
     def _target_first(self) -> Tensor | None:
