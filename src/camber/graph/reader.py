@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import islice
+from itertools import chain, islice
 
 import torch
 from torch import Tensor
@@ -12,9 +12,11 @@ from torch.autograd.graph import GradientEdge
 from camber.graph.forms import EVERY, Explicit, Form
 from camber.graph.maxima import POOLS, Maxima, Pooling, pooling_at
 from camber.graph.ownership import Ownership, Rows, row_count, rows_first
+from camber.graph.passing import on_the_way, visiting
 from camber.graph.place import Place, stand_in
 from camber.graph.rank_one import SampleRows
 from camber.graph.routes import Direct, Route, Router, Through
+from camber.graph.rules import Use
 from camber.graph.sample_gradient import SampleGradient
 from camber.graph.through import pull_through
 from camber.objective.batched import Hooks, pull_back_each, pull_back_many
@@ -25,6 +27,7 @@ from camber.objective.nodes import Node, kind, output_shape, runs_python
 
 _SMALL = 2**26  # bytes that are not worth saving
 _MOST_COLUMNS = 32
+_WORTH_A_VISIT = 2**22  # bytes of graph
 
 
 @dataclass
@@ -66,12 +69,19 @@ class _Grouping:
 
 
 class Cotangents:
-    """One pass's cotangents at the uses. A node's weight and bias share their sorting by sample."""
+    """One pass's cotangents at the uses. A node's weight and bias share their sorting by sample.
+
+    Args:
+        made: The forms of the uses whose cotangents were not kept.
+    """
 
     def __init__(
-        self, reached: dict[Node, Tensor | None], poolings: dict[Node, Pooling] | None = None
+        self,
+        reached: dict[Node, Tensor | None],
+        poolings: dict[Node, Pooling] | None = None,
+        made: dict[Use, Form | None] | None = None,
     ) -> None:
-        self._reached = reached
+        self._reached, self._made = reached, made or {}
         self._maxima = {
             node: Maxima(pooling, cotangent)
             for node, pooling in (poolings or {}).items()
@@ -82,6 +92,8 @@ class Cotangents:
 
     def form(self, step: Direct, group: _Grouping) -> Form | None:
         node, use, axes = step.node, step.use, step.use.row_axes
+        if use in self._made:
+            return self._made[use]
         cotangent = self._reached[node]
         if cotangent is None:
             return None
@@ -153,28 +165,53 @@ class Reader:
         They are emptied when the next are asked for, so that one pass is in memory at a time.
         """
         routes = {name: route for name, route in self.router.routes.items() if name in names}
-        nodes = list({step.node: None for route in routes.values() for step in direct_uses(route)})
-        poolings = self._poolings
-        edges = [GradientEdge(poolings[n].start if n in poolings else n, 0) for n in nodes]
+        steps: dict[Node, list[Direct]] = {}
+        for step in chain.from_iterable(map(direct_uses, routes.values())):
+            steps.setdefault(step.node, []).append(step)
+        passed = self._read_in_passing(steps) if at_once == 1 else set()
+        nodes = [node for node in steps if node not in passed]
+        edges = [GradientEdge(self._start(node), 0) for node in nodes]
+        made: dict[Use, Form | None] = {}
+
+        def make_forms(node: Node, cotangent: Tensor | None) -> None:
+            reached = Cotangents({node: cotangent})
+            made.update({s.use: reached.form(s, self.grouping(s.ownership)) for s in steps[node]})
+
         while some := list(islice(columns, at_once)):
-            found = pull_back_each(self.piece.loss.output, edges, [column for _, column in some])
+            with visiting(passed, make_forms):
+                found = pull_back_each(self.piece.loss.output, edges, [c for _, c in some])
             while some:
                 sign, cotangent = some.pop(0)
                 reached = dict(zip(nodes, found.pop(0), strict=True))
-                gradients = self._gradients(routes, reached, cotangent, names)
+                gradients = self._gradients(routes, reached, made, cotangent, names)
                 del cotangent, reached
+                made.clear()
                 yield sign, gradients
                 gradients.clear()
+
+    def _start(self, node: Node) -> Node:
+        """Where the cotangent for this node's uses is taken."""
+        return self._poolings[node].start if node in self._poolings else node
+
+    def _read_in_passing(self, steps: dict[Node, list[Direct]]) -> set[Node]:
+        """The nodes whose cotangents are reduced as they come, as those of norm layers are."""
+        piece = self.piece
+        if piece.hooks is not Hooks.NONE or piece.graph_bytes < _WORTH_A_VISIT:
+            return set()
+        brief = {n for n, uses in steps.items() if not any(s.use.keeps_cotangent for s in uses)}
+        ends = (self._start(node) for node in steps if node not in brief)
+        return brief and brief & on_the_way(self.router.consumers, ends)
 
     def _gradients(
         self,
         routes: dict[str, Route],
         reached: dict[Node, Tensor | None],
+        made: dict[Use, Form | None],
         cotangent: Tensor,
         names: Collection[str],
     ) -> dict[str, SampleGradient]:
         with torch.no_grad():
-            found = Cotangents(reached, self._poolings)
+            found = Cotangents(reached, self._poolings, made)
             uses = {name: self.forms(route, found) for name, route in routes.items()}
         if general := [name for name in self.router.general if name in names]:
             uses |= self._general(cotangent, general)

@@ -39,6 +39,7 @@ class Use(ABC):
             An experiment finds out whether they run over the samples, and in which order.
         is_linear: Whether the node is linear in the operand.
         groups_itself: Whether `form` takes the cotangent as the node gives it.
+        keeps_cotangent: Whether its form may refer to the cotangent.
         is_structural: Whether it was built from shapes and settings alone, and no saved tensor.
             It then serves later graphs too.
     """
@@ -49,6 +50,7 @@ class Use(ABC):
     row_axes: tuple[int, ...]
     groups_itself = False
     is_linear = True
+    keeps_cotangent = True
     is_structural = False
 
     def at(self, node: Node) -> Self:

@@ -34,7 +34,7 @@ class Broadcast(Use):
         self, label: str, node: Node, operand: Tensor, factor: Factor | None = None
     ) -> None:
         self.label, self.node, self.factor = label, node, factor
-        self.shape = output_shape(node)
+        self.shape, self.keeps_cotangent = output_shape(node), label == "shift"
         sizes = (1,) * (len(self.shape) - operand.ndim) + tuple(operand.shape)
         self.row_axes = tuple(axis for axis, size in enumerate(sizes) if size == 1)
         self.place = Place.of(operand.squeeze())
