@@ -52,7 +52,8 @@ def backward_passes(objective, *quantities):
     camber.collect(objective, *quantities)  # the first call also runs experiments
     with mock.patch("torch.autograd.grad", wraps=torch.autograd.grad) as grad:
         camber.collect(objective, *quantities)
-    return [len(args[2][0]) if kw["is_grads_batched"] else 1 for args, kw in grad.call_args_list]
+    calls = grad.call_args_list
+    return [len(args[2][0]) if options.get("is_grads_batched") else 1 for args, options in calls]
 
 
 @dataclass

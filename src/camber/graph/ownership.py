@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from camber.graph.passing import after_hooks
 from camber.objective.evaluation import Piece
 from camber.objective.nodes import Node, kind, pull_back
 from camber.objective.precision import noise_like, widened
@@ -76,9 +77,9 @@ def find_owners(piece: Piece, questions: Sequence[Rows]) -> list[Ownership | Non
     probe = noise_like(output, torch.Generator().manual_seed(0))
 
     def sketches(cotangent: Tensor) -> list[Tensor | None]:
-        found = dict(
-            zip(edges, pull_back([output], list(edges.values()), [cotangent]), strict=True)
-        )
+        with after_hooks(edges, piece.hooks) as hooked:
+            reached = pull_back([output], list(edges.values()), [cotangent])
+        found = dict(zip(edges, reached, strict=True)) | hooked
         return [
             None if (g := found[node]) is None else _sketch(g, axes) for node, axes in questions
         ]

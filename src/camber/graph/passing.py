@@ -1,4 +1,4 @@
-"""Reads cotangents while a backward pass goes by, so that they need not be kept until its end."""
+"""Reads cotangents while a backward pass goes by: after any hooks, and without keeping them."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -7,7 +7,9 @@ from functools import partial
 from torch import Tensor
 
 from camber.graph.maxima import Consumers
+from camber.objective.batched import Hooks
 from camber.objective.nodes import Node, reachable
+from camber.objective.overwriting import refuse_writes, versions
 
 
 def on_the_way(consumers: Consumers, ends: Iterable[Node]) -> set[Node]:
@@ -32,3 +34,21 @@ def visiting(
         for node in nodes:
             stack.callback(node.register_prehook(partial(hook, node)).remove)
         yield
+
+
+@contextmanager
+def after_hooks(nodes: Collection[Node], hooks: Hooks) -> Iterator[dict[Node, Tensor | None]]:
+    """Fills with the cotangents that these nodes run on.
+
+    What a pass returns for a node that it runs lacks what the hooks of its output have done.
+    """
+    seen: dict[Node, Tensor | None] = {}
+    before: list[int] = []
+
+    def see(node: Node, cotangent: Tensor | None) -> None:
+        seen[node] = cotangent
+        before.extend(versions([cotangent]))
+
+    with visiting(() if hooks is Hooks.NONE else nodes, see):
+        yield seen
+    refuse_writes(list(seen.values()), before)

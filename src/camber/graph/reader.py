@@ -12,10 +12,10 @@ from torch.autograd.graph import GradientEdge
 from camber.graph.forms import EVERY, Explicit, Form
 from camber.graph.maxima import POOLS, Maxima, Pooling, pooling_at
 from camber.graph.ownership import Ownership, Rows, row_count, rows_first
-from camber.graph.passing import on_the_way, visiting
+from camber.graph.passing import after_hooks, on_the_way, visiting
 from camber.graph.place import Place, stand_in
 from camber.graph.rank_one import SampleRows
-from camber.graph.routes import Direct, Route, Router, Through
+from camber.graph.routes import Direct, Route, Router, Through, direct_uses
 from camber.graph.rules import Use
 from camber.graph.sample_gradient import SampleGradient
 from camber.graph.through import pull_through
@@ -114,11 +114,6 @@ class Cotangents:
         return use.form(self._grouped[node, axes], group)
 
 
-def direct_uses(route: Route) -> Iterator[Direct]:
-    for step in route:
-        yield from (step,) if isinstance(step, Direct) else direct_uses(step.onward)
-
-
 class Reader:
     """The per-sample gradients of the parameters in one piece's graph.
 
@@ -178,14 +173,15 @@ class Reader:
             made.update({s.use: reached.form(s, self.grouping(s.ownership)) for s in steps[node]})
 
         while some := list(islice(columns, at_once)):
-            with visiting(passed, make_forms):
+            with visiting(passed, make_forms), after_hooks(nodes, self.piece.hooks) as hooked:
                 found = pull_back_each(self.piece.loss.output, edges, [c for _, c in some])
             while some:
                 sign, cotangent = some.pop(0)
-                reached = dict(zip(nodes, found.pop(0), strict=True))
+                reached = dict(zip(nodes, found.pop(0), strict=True)) | hooked
                 gradients = self._gradients(routes, reached, made, cotangent, names)
                 del cotangent, reached
                 made.clear()
+                hooked.clear()
                 yield sign, gradients
                 gradients.clear()
 
@@ -195,8 +191,7 @@ class Reader:
 
     def _read_in_passing(self, steps: dict[Node, list[Direct]]) -> set[Node]:
         """The nodes whose cotangents are reduced as they come, as those of norm layers are."""
-        piece = self.piece
-        if piece.hooks is not Hooks.NONE or piece.graph_bytes < _WORTH_A_VISIT:
+        if self.piece.graph_bytes < _WORTH_A_VISIT:
             return set()
         brief = {n for n, uses in steps.items() if not any(s.use.keeps_cotangent for s in uses)}
         ends = (self._start(node) for node in steps if node not in brief)

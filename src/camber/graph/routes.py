@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,13 +10,14 @@ from typing import Any
 from torch import Tensor
 
 from camber.graph import views
+from camber.graph.bypassed_hooks import altered_by_node_hooks, altered_by_tensor_hooks
 from camber.graph.known_routes import KnownRoute, Structures
-from camber.graph.node_hooks import altered_nodes
 from camber.graph.ownership import Ownership, Rows, find_owners, row_count
 from camber.graph.place import Place, stand_in
 from camber.graph.routing import routed_inputs
 from camber.graph.rules import RULES, Use
 from camber.graph.rules.broadcast import Broadcast
+from camber.objective.batched import Hooks
 from camber.objective.evaluation import Piece
 from camber.objective.experiments import remember
 from camber.objective.nodes import (
@@ -65,6 +67,11 @@ Route = list[Direct | Through]
 _RowsKey = tuple[int, tuple[int, ...], tuple[int, ...]]
 
 
+def direct_uses(route: Route) -> Iterator[Direct]:
+    for step in route:
+        yield from (step,) if isinstance(step, Direct) else direct_uses(step.onward)
+
+
 class NoRoute(Exception):
     """The parameter takes the general path. The message says why."""
 
@@ -88,7 +95,7 @@ class Router:
         self._owners: dict[Rows, Ownership | None] = {}
         self._numbers = {node: number for number, node in enumerate(self.graph)}
         self._structures = Structures(list(self.graph))
-        self._altered = altered_nodes(piece, (parameters[name] for name in self.leaves))
+        self._met_by: dict[str, Iterable[int]] = {}
         self._known, self._known_routes = self._findings()
         waiting = [name for name in self.leaves if not self._recall(name, parameters[name])]
         while waiting:  # each round probes the uses that the last one reached
@@ -98,6 +105,8 @@ class Router:
             self._probe(list(self._questions))
         # The order decides that of sums, which must not depend on what was known.
         self.routes = {name: self.routes[name] for name in self.leaves if name in self.routes}
+        if piece.hooks is not Hooks.NONE:
+            self._drop_hooked_routes([parameters[name] for name in self.leaves])
 
     @cached_property
     def consumers(self) -> dict[Node, list[tuple[Node, int, int]]]:
@@ -112,9 +121,7 @@ class Router:
     def _findings(self) -> tuple[dict[_RowsKey, Ownership | None], dict[Any, KnownRoute]]:
         """The owners and the routes that earlier graphs of this wiring had."""
         piece = self.piece
-        if self._altered:  # the wiring does not show that
-            return {}, {}
-        wiring = signature(self.graph, _SETTINGS), piece.samples, bool(piece.coupling)
+        wiring = signature(self.graph, _SETTINGS), piece.samples, bool(piece.coupling), piece.hooks
         owners = remember(piece.facts, ("owners", wiring, piece.loss.output.shape), dict)
         # Routes take more memory, so those of the last shape alone are kept.
         routes = remember(piece.facts, ("routes", wiring), dict)
@@ -131,6 +138,7 @@ class Router:
         if known is None or not known.holds(self._structures):
             return False
         route = self.routes[name] = []
+        self._met_by[name] = known.met
         for number, use, ownership in known.steps:
             node = self._structures.nodes[number]
             self._owners[node, use.row_axes] = ownership
@@ -146,6 +154,7 @@ class Router:
             return True
         if not self._open:
             self.routes[name] = route
+            self._met_by[name] = sorted(self._numbers[node] for node in self._met)
             self._memorise(name, parameter)
         return not self._open
 
@@ -158,9 +167,24 @@ class Router:
             if self.piece.samples > 1 and self._key(rows) not in self._known:
                 return  # the data decides who owns its rows
             steps.append((self._numbers[step.node], step.use.at(None), step.ownership))
-        numbers = (self._numbers[node] for node in self._met)
-        met = {number: self._structures[number] for number in numbers}
+        met = {number: self._structures[number] for number in self._met_by[name]}
         self._known_routes[self._start(name, parameter)] = KnownRoute(met, steps)
+
+    def _drop_hooked_routes(self, leaves: list[Tensor]) -> None:
+        """The wiring does not show hooks, so each graph is searched anew."""
+        numbered = self._structures.nodes
+        met = {name: [numbered[number] for number in self._met_by[name]] for name in self.routes}
+        passed = {
+            name: set(met[name]) - {step.node for step in direct_uses(route)}
+            for name, route in self.routes.items()
+        }
+        by_node = altered_by_node_hooks(set().union(*met.values()), self.piece.loss.output, leaves)
+        by_tensor = altered_by_tensor_hooks(set().union(*passed.values()))
+        for name, nodes in met.items():
+            altered = by_node | (by_tensor & passed[name])
+            if (node := next((node for node in nodes if node in altered), None)) is not None:
+                del self.routes[name]
+                self.general[name] = f"a hook changes the gradients of {kind(node)}"
 
     def _follow(self, source: Node, output: int, operand: Tensor, depth: int) -> Route:
         if source not in self.consumers:
@@ -172,8 +196,6 @@ class Router:
             self._met.add(node)
             if is_complex(node):
                 raise NoRoute(f"{kind(node)} is complex")
-            if node in self._altered:
-                raise NoRoute(f"a hook changes the gradients of {kind(node)}")
             outputs = {index for _, _, index in self.consumers.get(node, ())} or {0}
             replayed = views.replay(node, operand, outputs)
             for index, view in replayed.items():

@@ -15,7 +15,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
+from camber.base.errors import CamberError
 from camber.hbp.derivatives import Derivative, Port
+from camber.objective.tensor_hooks import is_altered
 
 _LAYERS = (
     *(nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d),
@@ -163,7 +165,19 @@ def find_stages(
         if stages or own or source is not None:
             call = spanning.get(_span(start, end))
             stages.append(Stage(start if stages else source, end, call, own))
+    for stage in stages:
+        _refuse_hooks(stage)
     return stages
+
+
+def _refuse_hooks(stage: Stage) -> None:
+    """A hook at a cut would act in both stages that meet there, or in neither."""
+    if any(port and is_altered(port.edge) for port in (stage.source, stage.output)):
+        raise CamberError(
+            f"A hook changes the gradient at the input or the output of {stage.label}, where "
+            "Hessian backpropagation cuts the model. Write it as a torch.autograd.Function, or "
+            "use KFLR or camber.GGN."
+        )
 
 
 def _span(*ports: Port | None) -> tuple:

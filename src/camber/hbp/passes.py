@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
@@ -58,7 +58,7 @@ class ChainSweep(Sweep):
                 stack.enter_context(model.register_forward_pre_hook(_tracked))
             calls = stack.enter_context(recording(model))
             piece = super().piece(batch, seed, channels_last=channels_last)
-        return RecordedPiece(**vars(piece), calls=calls)
+        return RecordedPiece(**{f.name: getattr(piece, f.name) for f in fields(piece)}, calls=calls)
 
     def chain(
         self, piece: Piece, rules: Exact | Averaged, residual: str

@@ -24,7 +24,7 @@ from camber.linalg.operator import Operator
 from camber.objective.custom_functions import (
     autocast_for_backward,
     check_custom_functions,
-    refuse_wrong_gradients,
+    secure_gradients,
 )
 from camber.objective.isolation import isolated, recording_gradients
 from camber.objective.nodes import Graph, walk
@@ -166,7 +166,7 @@ def _stages(
             "scalar loss does without."
         )
     graph, leaves = walk(value), [t for t in (leaf, *params.values()) if t.requires_grad]
-    refuse_wrong_gradients(graph)
+    secure_gradients(graph)
     check_custom_functions(graph, lambda: run()[2], leaves)
     stages = find_stages(calls, source, Port.of(value), params)
     if not is_loss:

@@ -22,6 +22,7 @@ from camber.base.autocast import callers_autocast, without_autocast
 from camber.base.errors import CamberError
 from camber.objective.isolation import replaced_values
 from camber.objective.nodes import Graph, Node, behind, gradients, is_custom, kind, walk
+from camber.objective.overwriting import give_copies
 from camber.objective.precision import coarsest, inner_product, noise_like, widened
 from camber.objective.replay import Replay, held_tensors, run_backward
 
@@ -43,14 +44,16 @@ def _refusal(node: Node, fault: str) -> CamberError:
     )
 
 
-def refuse_wrong_gradients(graph: Graph) -> None:
-    """Refuses a graph on which even a first derivative would be wrong."""
+def secure_gradients(graph: Graph) -> None:
+    """Makes a graph safe for many passes, or refuses it if a first derivative would be wrong."""
     for node, inputs in graph.items():
         name = kind(node)
-        # Other libraries' reentrant checkpoints make the parameters inside them look unused.
-        if name.endswith("(custom)") and "checkpoint" in name.lower():
-            raise CamberError(f"{name} hides part of the graph. Turn this checkpointing off.")
-        if name == "AsStridedScatter" and inputs[0][0] is not None:
+        if name.endswith("(custom)"):
+            # Other libraries' reentrant checkpoints make the parameters inside them look unused.
+            if "checkpoint" in name.lower():
+                raise CamberError(f"{name} hides part of the graph. Turn this checkpointing off.")
+            give_copies(node)
+        elif name == "AsStridedScatter" and inputs[0][0] is not None:
             raise CamberError(
                 "PyTorch's gradient of as_strided_scatter in its first argument is wrong. Write "
                 "into a view of a clone, or give camber.Objective the model without TorchScript."

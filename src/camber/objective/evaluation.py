@@ -15,6 +15,7 @@ from camber.objective import batches, parameters
 from camber.objective.batched import Hooks
 from camber.objective.batches import Batch
 from camber.objective.channels_last import with_channels_last
+from camber.objective.custom_functions import secure_gradients
 from camber.objective.forward import run_forward
 from camber.objective.isolation import Buffers, has_drawn, private_randomness, reseed, restored
 from camber.objective.kernels import unfused_layer_norm
@@ -29,6 +30,7 @@ from camber.objective.precision import coarsest, summing_dtype
 from camber.objective.ranks import Tally
 from camber.objective.reordering import pooling_first
 from camber.objective.substitutes import OPTIONAL_HOOKS, Substitutes, differentiable
+from camber.objective.tensor_hooks import without_new_hooks
 
 if TYPE_CHECKING:
     from camber.objective.objective import Objective
@@ -204,6 +206,7 @@ class Evaluator:
             loss, weighed = self.loss_of(outputs, target, samples, seed)
         piece = Piece(loss, outputs, batch, seed, channels_last, weighed, random, masks)
         piece.buffers, piece.hooks = buffers, Hooks.SEEN if self._hooks else Hooks.NONE
+        secure_gradients(piece.graph)
         return piece
 
     def _note_hook(self, function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -226,14 +229,16 @@ class Evaluator:
             loss.weigh(known[0].reduction, known[0].weight)
         return loss, known is not None
 
-    def _call_loss(self, outputs: Any, target: Any, seed: int) -> tuple[Tensor, Recorder]:
+    def _call_loss(
+        self, outputs: Any, target: Any, seed: int, extra: Substitutes | None = None
+    ) -> tuple[Tensor, Recorder]:
         recorder, loss = Recorder(), self.objective.loss
         assert loss is not None
         with ExitStack() as stack:
             if not is_bare(loss):
                 stack.enter_context(self._isolated(seed))
                 # The GGN needs the loss's Hessian, even where it does not need the model's.
-                stack.enter_context(differentiable(twice=True))
+                stack.enter_context(differentiable(twice=True, extra=extra))
             stack.enter_context(recorder)
             value = loss(outputs, target)
         self._hooks |= not recorder.called.isdisjoint(_HOOKING)
@@ -245,13 +250,16 @@ class Evaluator:
                 f'The loss must return a scalar tensor, not {found}. Use reduction="mean" or '
                 '"sum", or pass loss=None and return one value per sample from `forward`.'
             )
+        if not is_bare(loss):
+            secure_gradients(walk(value))
         return (value if value.ndim == 0 else value.reshape(())), recorder
 
     def loss_of(self, outputs: Any, target: Any, samples: int, seed: int) -> tuple[BatchLoss, bool]:
         """The loss of an output, and whether its reduction and weight are known."""
 
         def evaluate(outputs: Any, target: Any) -> tuple[Tensor, float | None]:
-            value, recorder = self._call_loss(outputs, target, seed)
+            extra = without_new_hooks(batches.tensors(outputs))
+            value, recorder = self._call_loss(outputs, target, seed, extra)
             return value, recorder.weight()
 
         if (
@@ -301,4 +309,5 @@ class Evaluator:
             )
         if value.numel() != 1 or not bool(value.isfinite()):
             raise CamberError(f"The penalty must be one finite number, not {value.detach()}.")
+        secure_gradients(walk(value))
         return value.reshape(())

@@ -16,7 +16,7 @@ from camber.objective import kernels
 from camber.objective.custom_functions import (
     autocast_for_backward,
     check_existing_functions,
-    refuse_wrong_gradients,
+    secure_gradients,
 )
 from camber.objective.isolation import recording_gradients
 from camber.objective.nodes import Node, gradients, kind, walk
@@ -75,7 +75,7 @@ def second_order_safe(*roots: Tensor, variables: Iterable[Tensor] = ()) -> Itera
         variables: The tensors in which it is differentiated twice. Jacobian products need none.
     """
     graph = walk(*roots)
-    refuse_wrong_gradients(graph)
+    secure_gradients(graph)
     with ExitStack() as stack:
         stack.enter_context(full_float32())
         stack.enter_context(autocast_for_backward(graph))

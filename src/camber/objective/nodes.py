@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from camber.base.errors import CamberError
+from camber.objective.overwriting import refuse_writes, versions
 
 Node = Any
 Graph = dict[Node, tuple[tuple[Node, int], ...]]
@@ -128,11 +129,13 @@ def pull_back(
     ]
     if not live or not inputs:
         return [None] * len(inputs)
+    given = [cotangent for _, cotangent in live]
+    before = versions(given)
     try:
         found = torch.autograd.grad(
             [output for output, _ in live],
             inputs,
-            [cotangent for _, cotangent in live],
+            given,
             retain_graph=True,
             create_graph=create_graph,
             allow_unused=True,
@@ -145,6 +148,7 @@ def pull_back(
             f"PyTorch cannot differentiate this model as often as needed: {str(error).rstrip('.')}."
             " Write that operation with elementary ones, or choose `params` that come after it."
         ) from error
+    refuse_writes(given, before)
     return [g.to_dense() if g is not None and g.layout != torch.strided else g for g in found]
 
 

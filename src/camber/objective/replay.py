@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from camber.objective.nodes import Node, walk
+from camber.objective.overwriting import copies
 from camber.objective.precision import coarsest, widened
 
 
 def run_backward(node: Node, cotangents: Sequence[Tensor], context: Any = None) -> Tensor:
     """The node's input gradients as one differentiable vector."""
-    results = type(node).apply(context or node, *cotangents)
+    results = type(node).apply(context or node, *copies(cotangents))
     results = results if isinstance(results, tuple) else (results,)
     wanted = zip(results, node.needs_input_grad, strict=False)
     parts = [widened(g).flatten() for g, needed in wanted if needed and g is not None]

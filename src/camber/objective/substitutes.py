@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from camber.objective import kernels, onednn
 from camber.objective.onednn_nodes import THROUGH_ONEDNN
+from camber.objective.overwriting import on_a_copy
 
 Substitutes = dict[Callable[..., Any], Callable[..., Any]]
 
@@ -38,8 +39,13 @@ def _if_differentiated(
     )
 
 
+def _register_hook(tensor: Tensor, hook: Callable[[Any], Any]) -> Any:
+    return tensor.register_hook(on_a_copy(hook))
+
+
 OPTIONAL_HOOKS: Substitutes = {
-    f: partial(_if_differentiated, f) for f in (Tensor.register_hook, Tensor.retain_grad)
+    Tensor.register_hook: partial(_if_differentiated, _register_hook),
+    Tensor.retain_grad: partial(_if_differentiated, Tensor.retain_grad),
 }
 _SCATTERS = (
     torch.as_strided_scatter,

@@ -17,7 +17,7 @@ from camber.base.float32 import full_float32
 from camber.base.progress import progress_bar
 from camber.objective import batches, cutting, parameters, ranks
 from camber.objective.batches import Batch
-from camber.objective.custom_functions import check_custom_functions, refuse_wrong_gradients
+from camber.objective.custom_functions import check_custom_functions
 from camber.objective.cutting import Plan
 from camber.objective.evaluation import Evaluator, Piece
 from camber.objective.experiments import Experiments, describe, remember
@@ -231,7 +231,6 @@ class Sweep(Evaluator):
                 f"{piece.batch_index} (counted from 0). Look for NaN or infinity in that batch and "
                 "in the parameters."
             )
-        refuse_wrong_gradients(piece.graph)
         if self.per_sample and loss.owner is not None:
             piece.coupling = piece.coupling or loss.coupling
         if piece.random and not (objective.is_step or objective.has_warned):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterator
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from camber.base.quantities import DiagHessian
 from camber.graph.chunking import chunk_entries
@@ -27,6 +27,7 @@ from camber.objective.losses.given import GivenLoss
 from camber.objective.nodes import output_shape, pull_back
 from camber.objective.precision import agree, noise_like, rounding
 from camber.objective.ranks import Tally
+from camber.objective.tensor_hooks import before_hooks
 from camber.quantities.gauss_newton import DiagonalReducer
 from camber.quantities.reducer import Job, reduces
 
@@ -220,7 +221,8 @@ class _Products:
         elif step is not None:
             self._by_entries_and_rows(name, step)
         else:
-            slope = pull_back([self.root], [loss.output], [self.cotangent], create_graph=True)[0]
+            edge = get_gradient_edge(loss.output)
+            slope = before_hooks(self.root, [edge], self.cotangent, create_graph=True)[0]
             for sample, row in enumerate(self.reducer.rows[name]):
                 mask = loss.spread(torch.arange(loss.samples, device=loss.output.device) == sample)
                 own = pull_back([loss.output], [leaf], [slope * mask], create_graph=True)[0]  # type: ignore[operator]

@@ -14,7 +14,7 @@ from camber.compat.backpack.cuts import Cut, Edge, edge_of, find_cut
 from camber.compat.backpack.losses import IncomingGradient, WeightedSum, term_of
 from camber.compat.backpack.recording import COMPUTED, EXTENDED, RECORD, Record, Visit, state_of
 from camber.compat.backpack.samples import count_samples, sample_axis, trace_owners
-from camber.objective.custom_functions import refuse_wrong_gradients
+from camber.objective.custom_functions import secure_gradients
 from camber.objective.evaluation import Piece
 from camber.objective.existing_graph import second_order_safe
 from camber.objective.experiments import remember
@@ -54,7 +54,7 @@ class BackwardPass:
 
     def __init__(self, root: Tensor) -> None:
         self.root, self.graph = root, walk(root)
-        refuse_wrong_gradients(self.graph)
+        secure_gradients(self.graph)
         carried = [node.metadata.get(RECORD) for node in self.graph if kind(node) == "Clone"]
         held = [state_of(module).record for module in EXTENDED]
         records = [r for r in carried if r] + [r for r in held if self._reached(r)]

@@ -13,7 +13,8 @@ from torch.autograd.graph import GradientEdge
 
 from camber.base.errors import CamberError
 from camber.compat.backpack.recording import COMPUTED
-from camber.objective.nodes import Graph, Node, kind, pull_back, reachable
+from camber.objective.nodes import Graph, Node, kind, reachable
+from camber.objective.tensor_hooks import before_hooks
 
 Edge = tuple[Node, int]
 
@@ -41,7 +42,7 @@ class Cut:
             for node, index in self.edges:
                 stack.callback(node.register_prehook(partial(_blocked, index)).remove)
             inputs = [GradientEdge(*edge) for edge in edges]
-            return pull_back([self.root], inputs, create_graph=create_graph)
+            return before_hooks(self.root, inputs, create_graph=create_graph)
 
 
 def _blocked(index: int, cotangents: tuple[Any, ...]) -> tuple[Any, ...]:

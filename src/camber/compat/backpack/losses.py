@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from camber.base.errors import CamberError
 from camber.compat.backpack.recording import Visit
@@ -18,6 +19,7 @@ from camber.objective.losses.softmax import CrossEntropy
 from camber.objective.nodes import depends_on
 from camber.objective.precision import agree, rounding
 from camber.objective.substitutes import differentiable
+from camber.objective.tensor_hooks import before_hooks, without_new_hooks
 
 
 def joined(tensors: Sequence[Tensor]) -> Tensor:
@@ -73,7 +75,8 @@ def term_of(visit: Visit, cotangent: Tensor, samples: int, leaves: list[Tensor])
             "output at which to split the GGN. Detach the target."
         )
     recorder = Recorder()
-    with differentiable(twice=True, extra=recorder.substitutes()):
+    extra = recorder.substitutes() | without_new_hooks(batches.tensors(args[0]))
+    with differentiable(twice=True, extra=extra):
         value = visit.module.forward(*args, **kwargs)
     recorded = visit.results[0].detach()
     tolerance = max(rounding(t.dtype) for t in batches.tensors(args[0]) if t.is_floating_point())
@@ -89,7 +92,7 @@ def term_of(visit: Visit, cotangent: Tensor, samples: int, leaves: list[Tensor])
         return Term(loss, float(cotangent) / ((loss.reduction == "mean" and loss.weight) or 1))
 
     def evaluate(outputs: Any, target: None) -> tuple[Tensor, None]:
-        with differentiable(twice=True):
+        with differentiable(twice=True, extra=without_new_hooks(batches.tensors(outputs))):
             return (visit.module.forward(outputs, *args[1:], **kwargs) * cotangent).sum(), None
 
     general = GeneralLoss(evaluate, args[0], None, samples, (value * cotangent).sum(), None, leaves)
@@ -162,7 +165,8 @@ def _slope(loss: BlockLoss, total: Tensor) -> Tensor:
     """∂total/∂output, with a graph."""
     if isinstance(loss, GeneralLoss):  # it may have seen several outputs, and not them joined
         total = loss.evaluate(loss.rebuild(loss.output), None)[0]
-    return torch.autograd.grad(total, loss.output, create_graph=True, materialize_grads=True)[0]
+    slope = before_hooks(total, [get_gradient_edge(loss.output)], create_graph=True)[0]
+    return torch.zeros_like(loss.output) if slope is None else slope
 
 
 def roots_by_output(loss: BlockLoss) -> Iterator[Column]:

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from camber.base.errors import CamberError
-from camber.objective.nodes import gradients
+from camber.objective.tensor_hooks import before_hooks
 
 Column = tuple[int, Tensor]
 """A sign and a cotangent of the output. Sample by sample, the signed outer products of all
@@ -227,7 +228,8 @@ class KnownLoss(BlockLoss):
         """Whether the closed forms cover these shapes."""
 
     def gradient(self) -> Tensor:
-        return gradients([self.total], [self.output])[0]
+        found = before_hooks(self.total, [get_gradient_edge(self.output)])[0]
+        return torch.zeros_like(self.output) if found is None else found
 
     def sample_totals(self) -> Tensor:
         return self.sum_by_sample(self.values)
