@@ -15,7 +15,7 @@ from camber.base.quantities import Quantity
 from camber.graph.rank_one import RankOne
 from camber.graph.reader import Reader
 from camber.graph.sample_gradient import SampleGradient
-from camber.objective import allocation
+from camber.objective import allocation, recycling
 from camber.objective.evaluation import Piece
 from camber.objective.ranks import Sums, Tally
 from camber.objective.sweep import Sweep
@@ -170,8 +170,15 @@ class SampleStore:
     def _reserve(self, count: int) -> None:
         job = self.job
         job.require_fit(f"{self.what} of {count:,} samples", count * job.entries, self.alternative)
+        recycles = count * job.entries * job.like.element_size() <= job.memory // 8
+        if not recycles:
+            recycling.release()
         for name, parameter in job.parameters.items():
-            grown = allocation.empty(job.like, (count, *parameter.shape))
+            shape = (count, *parameter.shape)
+            if recycles:
+                grown = recycling.empty(job.like, shape, (self.what, name))
+            else:
+                grown = allocation.empty(job.like, shape)
             if self._filled:
                 grown[: self._filled] = self.tensors[name][: self._filled]
             self.tensors[name] = grown
