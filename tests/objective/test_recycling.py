@@ -127,3 +127,14 @@ def test_a_result_that_takes_much_of_the_budget_is_not_kept():
         objective = camber.Objective(model, nn.MSELoss(), batch, memory=memory)
         camber.collect(objective, camber.SampleGradients())
         assert len(recycling._recent) == kept
+
+
+def test_a_loop_over_layers_keeps_a_quarter_of_the_budget_at_most():
+    model = nn.Sequential(*(nn.Linear(100, 100, bias=False) for _ in range(12)))
+    batch, memory, each = (torch.randn(16, 100), torch.randn(16, 100)), 6_000_000, 640_000
+    for weight in model.parameters():
+        objective = camber.Objective(model, nn.MSELoss(), batch, params=[weight], memory=memory)
+        camber.collect(objective, camber.SampleGradients())
+        kept = sum(block.memory.nbytes for blocks in recycling._recent.values() for block in blocks)
+        assert each <= kept <= memory // 4
+    assert [name for _, name in recycling._recent] == ["10.weight", "11.weight"]

@@ -49,9 +49,12 @@ def empty(like: Tensor, shape: tuple[int, ...], purpose: Hashable) -> Tensor:
 
 
 @atexit.register  # a daemon thread must not free tensors while the interpreter shuts down
-def release() -> None:
-    """Leaves all memory to the results that use it."""
-    _recent.clear()
+def release(keep: int = 0) -> None:
+    """Leaves memory to the results that use it, but for the most recent `keep` bytes."""
+    for purpose, blocks in reversed(_recent.copy().items()):
+        keep -= sum(block.memory.nbytes for block in blocks)
+        if keep < 0:
+            _recent.pop(purpose, None)
 
 
 def _release_later() -> None:

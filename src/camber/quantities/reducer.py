@@ -170,19 +170,14 @@ class SampleStore:
     def _reserve(self, count: int) -> None:
         job = self.job
         job.require_fit(f"{self.what} of {count:,} samples", count * job.entries, self.alternative)
-        recycles = count * job.entries * job.like.element_size() <= job.memory // 8
-        if not recycles:
-            recycling.release()
         for name, parameter in job.parameters.items():
-            shape = (count, *parameter.shape)
-            if recycles:
-                grown = recycling.empty(job.like, shape, (self.what, name))
-            else:
-                grown = allocation.empty(job.like, shape)
+            grown = recycling.empty(job.like, (count, *parameter.shape), (self.what, name))
             if self._filled:
                 grown[: self._filled] = self.tensors[name][: self._filled]
             self.tensors[name] = grown
         self._capacity = count
+        size, room = count * job.entries * job.like.element_size(), job.memory // 4
+        recycling.release(keep=room if 2 * size <= room else 0)  # a loop takes turns in two
 
     def next_rows(self, count: int) -> dict[str, Tensor]:
         """The rows of the next samples, not initialised."""
