@@ -47,12 +47,12 @@ if TYPE_CHECKING:
     from camber.curvature.hessian import Hessian as Hessian
     from camber.curvature.jacobian import Jacobian as Jacobian
     from camber.graph.rules import register_rule as register_rule
-    from camber.linalg.eigen import eigh as eigh
-    from camber.linalg.estimators import diagonal as diagonal, trace as trace
+    from camber.linalg.algorithms.eigen import eigh as eigh
+    from camber.linalg.algorithms.estimators import diagonal as diagonal, trace as trace
+    from camber.linalg.algorithms.quadrature import density as density, logdet as logdet
+    from camber.linalg.algorithms.solvers import solve as solve
     from camber.linalg.function_operator import as_operator as as_operator
-    from camber.linalg.quadrature import density as density, logdet as logdet
     from camber.linalg.saving import load as load, save as save
-    from camber.linalg.solvers import solve as solve
     from camber.objective.losses.causal import CausalLMLoss as CausalLMLoss
     from camber.objective.objective import Objective as Objective
     from camber.quantities.collection import collect as collect
@@ -69,10 +69,10 @@ _HOMES = {
     ],
     "linalg.saving": ["save", "load"],
     "linalg.function_operator": ["as_operator"],
-    "linalg.eigen": ["eigh"],
-    "linalg.estimators": ["trace", "diagonal"],
-    "linalg.quadrature": ["density", "logdet"],
-    "linalg.solvers": ["solve"],
+    "linalg.algorithms.eigen": ["eigh"],
+    "linalg.algorithms.estimators": ["trace", "diagonal"],
+    "linalg.algorithms.quadrature": ["density", "logdet"],
+    "linalg.algorithms.solvers": ["solve"],
     "objective.objective": ["Objective"],
     "objective.losses.causal": ["CausalLMLoss"],
     "graph.rules": ["register_rule"],

@@ -9,9 +9,9 @@ from hypothesis import given, strategies as st
 import camber
 from camber import CamberError
 from camber.linalg.kronecker import KroneckerOperator
-from camber.linalg.kronecker_block import Arrangement, KroneckerBlock, Run
-from camber.linalg.kronecker_factor import multiply
-from camber.linalg.kronecker_root import Root
+from camber.linalg.kronecker.block import Arrangement, KroneckerBlock, Run
+from camber.linalg.kronecker.factor import multiply
+from camber.linalg.kronecker.root import Root
 from camber.linalg.layout import Layout
 
 LAYOUT = Layout(
@@ -171,7 +171,7 @@ def test_entries_may_be_read_in_the_middle_of_a_product(monkeypatch):
         return multiply(*arguments)
 
     K, dense = thin(np.random.default_rng(0), np.asarray)
-    monkeypatch.setattr("camber.linalg.kronecker_block.multiply", interrupted)
+    monkeypatch.setattr("camber.linalg.kronecker.block.multiply", interrupted)
     close(K @ np.ones(len(dense)), dense.sum(1))
 
 

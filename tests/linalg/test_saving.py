@@ -12,8 +12,8 @@ import torch
 
 import camber
 from camber.linalg.kronecker import KroneckerOperator
-from camber.linalg.kronecker_block import Arrangement, KroneckerBlock, Run
-from camber.linalg.kronecker_root import Root
+from camber.linalg.kronecker.block import Arrangement, KroneckerBlock, Run
+from camber.linalg.kronecker.root import Root
 from camber.linalg.layout import Layout
 from camber.linalg.results import Density, Eigenpairs, Estimate, Solution
 from tests.linalg.matrices import assert_close, each_library

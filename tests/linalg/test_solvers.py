@@ -5,10 +5,10 @@ from scipy.linalg import block_diag
 from scipy.sparse.linalg import cg
 
 import camber
-from camber.linalg.conjugate_gradients import conjugate_gradients
+from camber.linalg.algorithms.conjugate_gradients import conjugate_gradients
 from camber.linalg.dense import Dense
 from camber.linalg.kronecker import KroneckerOperator
-from camber.linalg.kronecker_block import KroneckerBlock, Run
+from camber.linalg.kronecker.block import KroneckerBlock, Run
 from camber.linalg.layout import Layout
 from tests.linalg.matrices import SIZE, assert_close, each_library, padded, with_spectrum
 

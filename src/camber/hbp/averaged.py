@@ -12,7 +12,7 @@ from camber.hbp.chain import Stage
 from camber.hbp.derivatives import Derivative, Port, Product
 from camber.hbp.factors import Factors, output_factor
 from camber.hbp.recursion import Message, carried
-from camber.linalg.kronecker_block import Run
+from camber.linalg.kronecker.block import Run
 
 _WORKING_COPIES = 3
 

@@ -10,8 +10,8 @@ from torch.nn import functional as F
 
 from camber.base.errors import CamberError
 from camber.hbp.chain import Stage
-from camber.linalg.kronecker_block import Arrangement, KroneckerBlock, Run
-from camber.linalg.kronecker_root import Root
+from camber.linalg.kronecker.block import Arrangement, KroneckerBlock, Run
+from camber.linalg.kronecker.root import Root
 
 
 @dataclass(frozen=True)

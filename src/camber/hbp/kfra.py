@@ -15,7 +15,7 @@ from camber.hbp.factors import Factors, arrangement, output_factor, patches
 from camber.hbp.passes import ChainSweep
 from camber.hbp.recursion import Message, backpropagate
 from camber.linalg.kronecker import KroneckerOperator
-from camber.linalg.kronecker_block import KroneckerBlock, Run
+from camber.linalg.kronecker.block import KroneckerBlock, Run
 from camber.objective.evaluation import Piece
 from camber.objective.objective import Objective
 

@@ -16,7 +16,7 @@ from camber.hbp.recursion import Exact
 from camber.linalg.algebra import Restricted
 from camber.linalg.block_diagonal import row_runs
 from camber.linalg.kronecker import KroneckerOperator
-from camber.linalg.kronecker_block import Run
+from camber.linalg.kronecker.block import Run
 from camber.linalg.layout import Layout
 from camber.linalg.operator import Operator
 

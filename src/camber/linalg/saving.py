@@ -8,9 +8,9 @@ from camber.base import storage
 from camber.base.errors import InvalidArgument
 from camber.base.storage import Codec
 from camber.linalg.kronecker import KroneckerOperator
-from camber.linalg.kronecker_block import Arrangement, KroneckerBlock, Run
-from camber.linalg.kronecker_factor import Factor
-from camber.linalg.kronecker_root import Root
+from camber.linalg.kronecker.block import Arrangement, KroneckerBlock, Run
+from camber.linalg.kronecker.factor import Factor
+from camber.linalg.kronecker.root import Root
 from camber.linalg.layout import Array, Layout
 from camber.linalg.results import Density, Eigenpairs, Estimate, Solution
 

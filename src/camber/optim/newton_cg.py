@@ -10,7 +10,7 @@ from camber import hbp
 from camber.base.errors import InvalidArgument, require_choice, require_count
 from camber.curvature.gauss_newton import GGN
 from camber.hbp.operators import Options
-from camber.linalg.conjugate_gradients import conjugate_gradients
+from camber.linalg.algorithms.conjugate_gradients import conjugate_gradients
 from camber.linalg.operator import Operator
 from camber.optim.checks import require_range
 from camber.optim.momentum import heavy_ball

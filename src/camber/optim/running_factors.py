@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from camber.linalg.kronecker import KroneckerOperator
-from camber.linalg.kronecker_block import Arrangement, KroneckerBlock, Run
+from camber.linalg.kronecker.block import Arrangement, KroneckerBlock, Run
 from camber.linalg.layout import Layout
 
 Block = dict[str, Any]

@@ -11,9 +11,9 @@ from torch import Tensor
 from camber.base.errors import CamberWarning, ConvergenceWarning
 from camber.base.quantities import Gradient, Loss
 from camber.curvature.hessian import Hessian
-from camber.linalg.eigen import eigh
-from camber.linalg.estimators import trace
-from camber.linalg.quadrature import density
+from camber.linalg.algorithms.eigen import eigh
+from camber.linalg.algorithms.estimators import trace
+from camber.linalg.algorithms.quadrature import density
 from camber.objective import ranks
 from camber.objective.evaluation import Evaluator
 from camber.objective.objective import Objective

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from camber.base.errors import ConvergenceWarning, InvalidArgument, require_count, warn
 from camber.base.float32 import at_full_precision
-from camber.linalg.eigen import eigh
+from camber.linalg.algorithms.eigen import eigh
 from camber.linalg.function_operator import as_operator
 from camber.objective.precision import agree, noise_like
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from camber.base.quantities import KroneckerQuantity
 from camber.linalg.kronecker import KroneckerOperator
-from camber.linalg.kronecker_block import KroneckerBlock, Run
-from camber.linalg.kronecker_root import Root
+from camber.linalg.kronecker.block import KroneckerBlock, Run
+from camber.linalg.kronecker.root import Root
 from camber.linalg.layout import Layout
 from camber.objective.ranks import Sums
 from camber.quantities.kronecker.backlog import Backlog

@@ -7,7 +7,7 @@ that gets at most half as many rows as it is wide is best left as those rows.
 import torch
 from torch import Tensor
 
-from camber.linalg.kronecker_root import Root
+from camber.linalg.kronecker.root import Root
 from camber.objective import allocation
 from camber.quantities.kronecker.moments import add_outer_products, symmetric, write_symmetric
 

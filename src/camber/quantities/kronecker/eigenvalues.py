@@ -11,7 +11,7 @@ from camber.graph.forms import Inputs, Lookup, Outer
 from camber.graph.place import Place, stand_in
 from camber.graph.sample_gradient import SQUARES, SampleGradient
 from camber.linalg.kronecker import KroneckerOperator
-from camber.linalg.kronecker_block import KroneckerBlock, Run
+from camber.linalg.kronecker.block import KroneckerBlock, Run
 from camber.objective.evaluation import Piece
 from camber.objective.ranks import Tally
 from camber.quantities.kronecker.assembly import sites_by_name

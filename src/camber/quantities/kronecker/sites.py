@@ -9,7 +9,7 @@ from torch import Tensor
 
 from camber.graph.forms import Form, Lookup, Outer, Shift
 from camber.graph.place import Place
-from camber.linalg.kronecker_block import Arrangement, Run
+from camber.linalg.kronecker.block import Arrangement, Run
 
 
 class Site(NamedTuple):

@@ -14,12 +14,12 @@ from camber.base.errors import (
     warn,
 )
 from camber.base.float32 import at_full_precision
+from camber.linalg.algorithms.checkpoint import Checkpoint
+from camber.linalg.algorithms.lanczos import Lanczos
+from camber.linalg.algorithms.power import Power
+from camber.linalg.algorithms.products import Products, row_norms
 from camber.linalg.arrays import detached, finite_scalar
-from camber.linalg.checkpoint import Checkpoint
-from camber.linalg.lanczos import Lanczos
 from camber.linalg.layout import Array
-from camber.linalg.power import Power
-from camber.linalg.products import Products, row_norms
 from camber.linalg.results import Eigenpairs
 
 _SIDES = {"largest": (1,), "smallest": (-1,), "magnitude": (1, -1)}

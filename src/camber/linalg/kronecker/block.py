@@ -10,8 +10,8 @@ from array_api_compat import array_namespace
 
 from camber.base.errors import CamberError, InvalidArgument
 from camber.base.float32 import at_full_precision
-from camber.linalg.kronecker_factor import Factor, multiply
-from camber.linalg.kronecker_root import Root
+from camber.linalg.kronecker.factor import Factor, multiply
+from camber.linalg.kronecker.root import Root
 from camber.linalg.layout import Array
 
 MatrixMap = Callable[[Array], Array]  # from (…, G, O, I) to the same shape

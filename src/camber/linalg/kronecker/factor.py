@@ -11,7 +11,7 @@ from array_api_compat import array_namespace, device
 
 from camber.base.errors import CamberError, InvalidArgument
 from camber.base.float32 import at_full_precision
-from camber.linalg.kronecker_root import Eigen, Root
+from camber.linalg.kronecker.root import Eigen, Root
 from camber.linalg.layout import Array
 
 _SUMMING_ERROR = 512  # in units of eps: a factor is a sum over many rows, however narrow it is

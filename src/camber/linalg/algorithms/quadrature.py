@@ -11,11 +11,11 @@ import numpy as np
 
 from camber.base.errors import CamberError, ConvergenceWarning, require_count, warn
 from camber.base.float32 import at_full_precision
+from camber.linalg.algorithms.basis import Basis
+from camber.linalg.algorithms.estimators import widening
+from camber.linalg.algorithms.products import Products, dot, host, norm
 from camber.linalg.arrays import detached, finite_scalar
-from camber.linalg.basis import Basis
-from camber.linalg.estimators import widening
 from camber.linalg.layout import Array
-from camber.linalg.products import Products, dot, host, norm
 from camber.linalg.results import Density, Estimate
 
 _WORK_VECTORS = 5

@@ -12,8 +12,8 @@ from camber.base.errors import CamberError, InvalidArgument, require_count
 from camber.base.float32 import at_full_precision
 from camber.linalg.algebra import Restricted
 from camber.linalg.arrays import convert, finite_scalar, itemsize
-from camber.linalg.kronecker_block import KroneckerBlock, MatrixMap, Run
-from camber.linalg.kronecker_factor import Factor
+from camber.linalg.kronecker.block import KroneckerBlock, MatrixMap, Run
+from camber.linalg.kronecker.factor import Factor
 from camber.linalg.layout import Array, Layout
 from camber.linalg.operator import Operator
 

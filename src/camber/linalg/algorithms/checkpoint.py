@@ -6,7 +6,7 @@ from typing import Any
 
 from camber.base import storage
 from camber.base.errors import CamberError
-from camber.linalg.products import Products, norm
+from camber.linalg.algorithms.products import Products, norm
 
 _KIND = "eigh checkpoint"
 _WAY_OUT = "Delete it to start again, or choose another path."

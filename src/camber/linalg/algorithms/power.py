@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from camber.linalg.lanczos import hides_more, ranked
+from camber.linalg.algorithms.lanczos import hides_more, ranked
+from camber.linalg.algorithms.products import Products, host, norm, row_norms
 from camber.linalg.layout import Array
-from camber.linalg.products import Products, host, norm, row_norms
 
 _GUARDS = 2  # extra vectors, which separate λ from −λ and show where the unwanted values begin
 _SCALARS = ("scale", "far_end", "rate", "best", "batches")

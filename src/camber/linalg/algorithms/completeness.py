@@ -2,9 +2,9 @@
 
 import math
 
-from camber.linalg.basis import Basis
+from camber.linalg.algorithms.basis import Basis
+from camber.linalg.algorithms.products import dot, norm
 from camber.linalg.layout import Array
-from camber.linalg.products import dot, norm
 
 # A missing eigenvector escapes only if a random vector has less than this fraction of the usual
 # component along it, which happens with probability 0.8 times this.

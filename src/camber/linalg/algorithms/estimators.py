@@ -12,9 +12,9 @@ from typing import Any
 
 from camber.base.errors import require_count
 from camber.base.float32 import at_full_precision
-from camber.linalg.basis import Basis
+from camber.linalg.algorithms.basis import Basis
+from camber.linalg.algorithms.products import Products, norm
 from camber.linalg.layout import Array
-from camber.linalg.products import Products, norm
 from camber.linalg.results import Estimate
 
 _WORK_VECTORS = 12

@@ -14,13 +14,18 @@ from camber.base.errors import (
     warn,
 )
 from camber.base.float32 import at_full_precision
+from camber.linalg.algorithms.conjugate_gradients import (
+    Function,
+    Systems,
+    conjugate_gradients,
+    ratio,
+)
+from camber.linalg.algorithms.minres import minres
+from camber.linalg.algorithms.products import Products
 from camber.linalg.arrays import detached, finite_scalar
-from camber.linalg.conjugate_gradients import Function, Systems, conjugate_gradients, ratio
 from camber.linalg.dense import to_operator
 from camber.linalg.function_operator import FunctionOperator
 from camber.linalg.layout import Array
-from camber.linalg.minres import minres
-from camber.linalg.products import Products
 from camber.linalg.results import Solution
 
 _WORK_VECTORS = 14

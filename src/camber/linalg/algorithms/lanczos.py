@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from camber.base.errors import CamberError
-from camber.linalg.basis import Basis
-from camber.linalg.completeness import find_beyond
+from camber.linalg.algorithms.basis import Basis
+from camber.linalg.algorithms.completeness import find_beyond
+from camber.linalg.algorithms.products import Products, dot
 from camber.linalg.layout import Array
-from camber.linalg.products import Products, dot
 
 _ASYMMETRY_REFUSED = 0.05
 _FINEST = 0.1

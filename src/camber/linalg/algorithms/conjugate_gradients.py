@@ -8,9 +8,9 @@ import numpy as np
 from array_api_compat import array_namespace, device
 
 from camber.base.errors import CamberError, InvalidArgument
+from camber.linalg.algorithms.products import host
 from camber.linalg.arrays import convert, epsilon
 from camber.linalg.layout import Array
-from camber.linalg.products import host
 
 Function = Callable[[Array], Array]
 

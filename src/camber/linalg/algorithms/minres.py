@@ -4,8 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from camber.linalg.algorithms.conjugate_gradients import (
+    Function,
+    Iterate,
+    Systems,
+    preconditioned,
+    ratio,
+)
 from camber.linalg.arrays import epsilon
-from camber.linalg.conjugate_gradients import Function, Iterate, Systems, preconditioned, ratio
 from camber.linalg.layout import Array
 
 _STEPS_PER_CHECK = 10

@@ -8,8 +8,8 @@ from functools import cache
 import numpy as np
 from array_api_compat import is_jax_namespace
 
+from camber.linalg.algorithms.products import Products, host, norm
 from camber.linalg.layout import Array
-from camber.linalg.products import Products, host, norm
 
 _ROTATED_COLUMNS = 2**14  # a piece of the buffer that stays in cache
 _MOST_PIECES = 256  # or a GPU would wait for thousands of small products

@@ -1,0 +1,1 @@
+"""Eigenvalues, traces, spectral densities and linear systems, from products with an operator."""
