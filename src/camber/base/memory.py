@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import psutil
 
+from camber.base import cgroups
 from camber.base.errors import CamberError
 
 _ALWAYS_FITS = 2**24  # asking the system costs more than allocating this much
@@ -24,7 +24,7 @@ def free_bytes(device: Any = None) -> int:
     if kind in ("cuda", "xpu"):
         backend = getattr(sys.modules["torch"], kind)
         free = backend.mem_get_info(device)[0]
-        held = backend.memory_stats_as_nested_dict(device)  # `memory_reserved` flattens it all
+        held = backend.memory_stats_as_nested_dict(device)  # faster than `memory_reserved`
         if not held:  # nothing was allocated yet
             return free
         reserved, used = (held[f"{x}_bytes"]["all"]["current"] for x in ("reserved", "allocated"))
@@ -37,19 +37,13 @@ def free_bytes(device: Any = None) -> int:
 
 @lru_cache(maxsize=1)
 def _free_on_host(tick: int) -> int:
-    """Asked four times a second at most: on a small model, asking is a good part of a call."""
-    return min(psutil.virtual_memory().available, _container_headroom())
-
-
-def _container_headroom() -> int:
-    limit = Path("/sys/fs/cgroup/memory.max")
-    text = limit.read_text().strip() if limit.exists() else ""
-    return max(int(text) - psutil.Process().memory_info().rss, 0) if text.isdigit() else sys.maxsize
+    """Cached for each quarter of a second: on a small model, asking costs as much as the work."""
+    return min(psutil.virtual_memory().available, cgroups.headroom())
 
 
 @contextmanager
 def claiming(size: int) -> Iterator[None]:
-    """Tells the operators that are used meanwhile that `size` bytes of their budget are taken."""
+    """Within the block, operators count `size` bytes of their memory budget as taken."""
     token = _claimed.set(_claimed.get() + size)
     try:
         yield
