@@ -18,6 +18,7 @@ def test_help_does_not_import_torch():
     assert "torch" not in done.stderr
 
 
+@pytest.mark.slow
 def test_a_file_a_module_and_a_generator_give_the_same(report, work):
     found = report("problem.py:build")
     assert (found["samples"], found["parameters"]) == (23, 43)

@@ -18,7 +18,7 @@ def test_text_gives_the_loss_per_token(report, language_model):
     rows = [tokenizer(line, return_tensors="pt").input_ids for line in LINES if " " in line]
     total = sum(model(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in rows)
     assert found["loss"] == pytest.approx(total / sum(ids.numel() - 1 for ids in rows), rel=1e-5)
-    assert found["notes"] == ["Left out 1 line of fewer than two tokens."]
+    assert found["notes"] == ["Left out 1 text of fewer than two tokens."]
     assert found["unavailable"] == {}
     shown = {s["preview"]["name"]: s["preview"]["text"] for s in found["top_samples"]}
     assert shown == {f"line {n}": line for n, line in enumerate(LINES, 1) if " " in line}

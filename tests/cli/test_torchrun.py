@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 # One launch runs several commands, as starting the processes takes longer than the reports.
 DRIVER = """
 import json, sys

@@ -104,14 +104,14 @@ def _add_report(parser: argparse.ArgumentParser) -> None:
     )
     add = parser.add_argument_group("Hugging Face models").add_argument
     add("--hf", metavar="NAME_OR_FOLDER", help="a causal language model or an image classifier")
-    add("--text", type=_path, metavar="FILE", help="plain text or JSON Lines, a sample per line")
+    add("--text", type=_path, metavar="FILE", help="lines of text, or a CSV, TSV or JSON table")
     add("--images", type=_path, metavar="FOLDER", help="images, in one subfolder per class")
-    add("--field", help=f"the key of the text in JSON Lines (default: {FIELD})")
+    add("--field", help=f"the column or key that holds the text (default: {FIELD})")
     add(
         "--max-length",
         type=_integer(2),
         metavar="N",
-        help=f"tokens per sample; a longer line becomes several (default: {MAX_LENGTH})",
+        help=f"tokens per sample; a longer text becomes several (default: {MAX_LENGTH})",
     )
     add("--batch-size", type=_integer(1), metavar="N", help=f"(default: {BATCH_SIZE})")
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from camber.base.errors import CamberError
 from camber.report.wording import counted
@@ -16,6 +16,7 @@ _EXTENSIONS = frozenset({
     ".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff",
     ".webp",
 })  # fmt: skip
+_WHITE_IS_ZERO = 0  # TIFF's code
 
 
 def _is_hidden(name: str) -> bool:
@@ -53,19 +54,34 @@ def find_images(folder: Path) -> tuple[list[tuple[Path, str]], list[str]]:
 
 
 def open_image(path: Path, mode: str) -> Image.Image:
-    """The image as a viewer shows it, in the mode `"RGB"` or `"L"`."""
+    """The image as a viewer shows it on white, in the mode `"RGB"` or `"L"`."""
     try:
         with Image.open(path) as file:
             image = ImageOps.exif_transpose(file)
-            if image.mode.startswith("I;16"):  # `convert` would clip it to white
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            if image.mode in ("I", "F"):
-                raise ValueError("its 32-bit values have no fixed range")
+            if image.mode.startswith(("I", "F")):
+                image = _to_eight_bits(image, file)
+            if image.has_transparency_data:
+                white = Image.new("RGBA", image.size, "white")
+                image = Image.alpha_composite(white, image.convert("RGBA"))
             return image.convert(mode)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise CamberError(
             f"Cannot read {path} as an image: {error}. Replace or remove it."
         ) from error
+
+
+def _to_eight_bits(image: Image.Image, file: Image.Image) -> Image.Image:
+    """Scales a grey image of more than 8 bits by its range. `convert` would clip it to white."""
+    # Pillow opens a deep PGM as 32-bit integers, which it has scaled to 16 bits.
+    if not (image.mode.startswith("I;16") or (image.mode == "I" and file.format == "PPM")):
+        raise ValueError("its signed or 32-bit values have no fixed range")
+    tags, values = getattr(file, "tag_v2", {}), np.asarray(image)
+    brightness = values / (2 ** tags.get(ExifTags.Base.BitsPerSample, (16,))[0] - 1)
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
+        brightness = 1 - brightness  # Pillow inverts only images of up to 8 bits
+    if "transparency" in image.info:
+        brightness[values == image.info["transparency"]] = 1
+    return Image.fromarray(np.round(255 * brightness).astype(np.uint8))
 
 
 def _plain(name: str) -> str:

@@ -21,7 +21,7 @@ class _Share:
     """Every `stride`-th batch of the first `limit` samples, from batch `first` on.
 
     Attributes:
-        positions: Where each sample of the last pass stands in the whole.
+        positions: For each sample of the last pass, its index in the whole data.
     """
 
     def __init__(self, source: Iterable[Batch], limit: int | None, first: int, stride: int) -> None:
@@ -44,7 +44,7 @@ class _Share:
 
 
 def portion(title: str, objective: Objective, samples: int | None, group: Any) -> Subject:
-    """Limits the objective to its first `samples`, and deals its batches out over the `group`.
+    """Limits the objective to its first `samples`, and shares its batches among the `group`.
 
     An objective with a group of its own holds this rank's shard already.
     """
@@ -69,7 +69,7 @@ def portion(title: str, objective: Objective, samples: int | None, group: Any) -
 
 
 def _require_same_data(source: Iterable[Batch], group: Any) -> Iterable[Batch]:
-    """Dealing out data that the user has sharded already would silently drop most of it."""
+    """Refuses data that the user has sharded already: sharding it again would drop most of it."""
     with private_randomness([], 0):
         start = list(itertools.islice(source, 1))
     marks = [

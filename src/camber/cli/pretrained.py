@@ -27,9 +27,9 @@ Item = TypeVar("Item")
 
 
 class _Window(NamedTuple):
-    """The tokens of a line from `start` on."""
+    """The tokens of a text from `start` on. `number` is the text's position in the file."""
 
-    line: int
+    number: int
     start: int
     tokens: list[int]
 
@@ -44,24 +44,25 @@ def on_text(options: Namespace, group: Any) -> Subject:
     if length > getattr(model.config, "max_position_embeddings", length):
         raise CamberError(f"The model has {positions} positions. Lower --max-length to that.")
 
-    random.Random(options.seed or 0).shuffle(texts)
+    shuffled = [(number, found.text) for number, found in enumerate(texts)]
+    random.Random(options.seed or 0).shuffle(shuffled)
     short: list[int] = []
-    stream = _windows(texts, tokenizer, length, short)
+    stream = _windows(shuffled, tokenizer, length, short)
     chosen, notes = sorted(itertools.islice(stream, options.samples or SAMPLES)), []
     if not chosen:
         raise CamberError(
-            f"The tokenizer of {options.hf} finds no line of {options.text} with two tokens or "
+            f"The tokenizer of {options.hf} finds no text in {options.text} with two tokens or "
             "more, so there is nothing to predict."
         )
     if short:
-        notes.append(f"Left out {counted(len(short), 'line')} of fewer than two tokens.")
+        notes.append(f"Left out {counted(len(short), 'text')} of fewer than two tokens.")
     if next(stream, None) is not None:
-        notes.append(_subset_note(len(chosen), counted(len(texts), "line")))
+        notes.append(_subset_note(len(chosen), counted(len(texts), "text")))
     own = _shard(chosen, group)
 
     def preview(index: int) -> Preview:
-        line, start, tokens = own[index]
-        name = f"line {line}" + (f", from token {start}" if start else "")
+        number, start, tokens = own[index]
+        name = texts[number].place + (f", from token {start}" if start else "")
         return Preview(name, tokenizer.decode(tokens))
 
     data = [_padded(part) for part in _batched(own, options.batch_size)]
@@ -72,13 +73,13 @@ def on_text(options: Namespace, group: Any) -> Subject:
 def _windows(
     texts: list[tuple[int, str]], tokenizer: Any, length: int, short: list[int]
 ) -> Iterator[_Window]:
-    """Windows overlap by one token, so that each token but a line's first is predicted once."""
-    for line, text in texts:
+    """Windows overlap by one token, so that each token but a text's first is predicted once."""
+    for number, text in texts:
         tokens = tokenizer(text, verbose=False)["input_ids"]
         if len(tokens) < 2:
-            short.append(line)
+            short.append(number)
         for start in range(0, len(tokens) - 1, length - 1):
-            yield _Window(line, start, tokens[start : start + length])
+            yield _Window(number, start, tokens[start : start + length])
 
 
 def _padded(windows: list[_Window]) -> dict[str, Tensor]:

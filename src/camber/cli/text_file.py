@@ -1,72 +1,102 @@
-"""Reads plain text and JSON Lines, as editors on any system save them."""
+"""Reads the texts of a file: plain lines, a CSV or TSV table, a JSON array or JSON Lines."""
 
-import codecs
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from camber.base.errors import CamberError
 from camber.cli.arguments import FIELD
+from camber.cli.table import read_column, starts_with_header
 
-# UTF-32 comes first, as its little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 _LINE_END = re.compile(r"\r*\n|\r")  # not `splitlines`: JSON strings may hold U+2028 and its kin
+_VISIBLE = re.compile(r"\S")
 
 
-def read_texts(path: Path, field: str | None = None) -> list[tuple[int, str]]:
-    """The texts of a file that are not blank, each with the number of its line.
+class Text(NamedTuple):
+    """One text, with where a person finds it in the file: `"line 3"`, or `"item 3"` of an array."""
 
-    A file is JSON Lines if `field` is given, its extension says so, or it starts like an object.
+    place: str
+    text: str
+
+
+def read_texts(path: Path, field: str | None = None) -> list[Text]:
+    """The texts of a file that are not blank, in order.
+
+    Args:
+        field: The column or key that holds them. If it is given, the file is not plain text.
     """
-    lines = [
-        (number, line.lstrip("\ufeff").rstrip())  # joined files have marks in the middle
-        for number, line in enumerate(_LINE_END.split(_decode(path).rstrip("\x1a")), 1)
-    ]
-    lines = [(number, line) for number, line in lines if line]
-    is_json = field is not None or path.suffix.lower() in (".jsonl", ".ndjson", ".json")
-    if is_json or (lines and re.match(r'\s*\{\s*"', lines[0][1])):
-        key = FIELD if field is None else field
-        lines = [(n, _text_of(line, key, f"{path}, line {n}")) for n, line in lines]
-    texts = [(number, text) for number, text in lines if text.strip()]
+    content, suffix = _decode(path), path.suffix.lower()
+    name = FIELD if field is None else field
+    starts_like_json = re.match(r'\s*(\[\s*)?\{\s*"', content) or (
+        field is not None and re.match(r'\s*(\[\s*"|"[^\n]*"\s*\{)', content)
+    )
+    if not content.strip():
+        texts = []
+    elif suffix in _JSON_SUFFIXES or (starts_like_json and suffix not in _TABLE_SUFFIXES):
+        texts = [
+            Text(place, _text_of(record, name, f"{path}, {place}"))
+            for place, record in _json_records(content, path)
+        ]
+    elif suffix in _TABLE_SUFFIXES or field is not None or starts_with_header(content, name):
+        texts = [Text(f"line {line}", cell) for line, cell in read_column(content, name, path)]
+    else:
+        lines = enumerate(content.split("\n"), 1)
+        texts = [Text(f"line {number}", line.rstrip()) for number, line in lines]
+    texts = [found for found in texts if found.text.strip()]
     if not texts:
         raise CamberError(f"{path} holds no text.")
     return texts
 
 
 def _decode(path: Path) -> str:
+    """The file's characters, with "\\n" for every kind of line end."""
     try:
         raw = path.read_bytes()
     except OSError as error:
         raise CamberError(f"Cannot read {path}: {error.strerror}.") from error
-    encoding = next((name for mark, name in _MARKS.items() if raw.startswith(mark)), "utf-8")
-    if b"\0" in raw and encoding == "utf-8":
+    encoding = json.detect_encoding(raw)  # UTF-8, UTF-16 or UTF-32; it never guesses a code page
+    if "\0" in raw.decode(encoding, "replace"):
         raise CamberError(
-            f"{path} holds zero bytes: it is compressed, not text, or UTF-16 without a byte-order "
-            "mark. Save it as plain UTF-8."
+            f"{path} holds zero bytes: it is compressed, or not a text file. Save it as UTF-8."
         )
     try:
-        return raw.decode(encoding)
+        content = raw.decode(encoding)
     except UnicodeDecodeError as error:
-        line = len(_LINE_END.split(raw[: error.start].decode(encoding, "replace")))
+        before, byte = error.object[: error.start], error.object[error.start]
+        line = len(_LINE_END.split(before.decode(encoding, "replace")))
         raise CamberError(
-            f"{path}, line {line}, is not valid {encoding.upper()} (byte {raw[error.start]:#04x}). "
+            f"{path}, line {line}, is not valid {error.encoding.upper()} (byte {byte:#04x}). "
             "Save the file as UTF-8."
         ) from error
+    # Files that were joined have byte-order marks in the middle, and DOS ends a file with Ctrl-Z.
+    return "\n".join(line.lstrip("\ufeff") for line in _LINE_END.split(content.rstrip("\x1a")))
 
 
-def _text_of(line: str, field: str, place: str) -> str:
-    try:
-        record = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise CamberError(
-            f"{place}, is not JSON: {error.msg} (column {error.colno}). JSON Lines has one whole "
-            "object on each line."
-        ) from error
+def _json_records(content: str, path: Path) -> Iterator[tuple[str, Any]]:
+    """The items of a file that is one array, or else its values one after the other."""
+    decoder, line, counted = json.JSONDecoder(), 1, 0
+    first = found = _VISIBLE.search(content)
+    while found:
+        start = found.start()
+        try:
+            value, end = decoder.raw_decode(content, start)
+        except json.JSONDecodeError as error:
+            raise CamberError(
+                f"{path}, line {error.lineno}, is not JSON: {error.msg} (column {error.colno})."
+            ) from error
+        is_first, found = found is first, _VISIBLE.search(content, end)
+        if is_first and not found and isinstance(value, list):
+            yield from ((f"item {number}", item) for number, item in enumerate(value, 1))
+        else:
+            line, counted = line + content.count("\n", counted, start), start
+            yield f"line {line}", value
+
+
+def _text_of(record: Any, field: str, place: str) -> str:
     if isinstance(record, dict):
         if field not in record:
             raise CamberError(
@@ -75,8 +105,8 @@ def _text_of(line: str, field: str, place: str) -> str:
         record, place = record[field], f"{place}, key {field!r}"
     if not isinstance(record, str):
         raise CamberError(
-            f"{place}, holds {json.dumps(record)[:40]}, which is not text. Each line must be like "
-            f'{{"{field}": "..."}}.'
+            f"{place}, holds {json.dumps(record)[:40]}, which is not text. Each record must be "
+            f'like {{"{field}": "..."}}.'
         )
     if re.search("[\ud800-\udfff]", record):
         raise CamberError(f"{place}, holds half of a surrogate pair, which is not text. Remove it.")
