@@ -13,7 +13,13 @@ LIBRARIES = {
     "torch": lambda array: torch.tensor(np.asarray(array), dtype=torch.float32),
     "jax": lambda array: jnp.asarray(array, dtype=jnp.float32),
 }
-each_library = pytest.mark.parametrize("cast", LIBRARIES.values(), ids=LIBRARIES)
+each_library = pytest.mark.parametrize(
+    "cast",
+    [
+        pytest.param(cast, id=name, marks=[pytest.mark.slow] * (name == "jax"))  # JAX compiles
+        for name, cast in LIBRARIES.items()
+    ],
+)
 SIZE = 60  # one size for most tests, as JAX compiles anew for each
 
 

@@ -188,6 +188,7 @@ def test_half_precision(dtype):
     assert_close(camber.eigh(operator, 2).values, [10, 7], 2e-2)
 
 
+@pytest.mark.slow
 def test_jax_does_not_compile_for_each_basis_size():
     compilations = []
 
@@ -201,7 +202,7 @@ def test_jax_does_not_compile_for_each_basis_size():
     finally:
         jax.monitoring.unregister_event_duration_listener(count)
     assert found.matvecs > 100
-    assert 0 < len(compilations) < 40
+    assert 0 < len(compilations) < 70  # a set for the first buffer, and one for the grown buffer
 
 
 def test_seeded_and_private():
@@ -271,6 +272,7 @@ camber.eigh(camber.as_operator(matvec, 500, dtype=float), 3, checkpoint=sys.argv
 """
 
 
+@pytest.mark.slow
 def test_a_killed_process_resumes(tmp_path):
     path, values, calls = tmp_path / "state", np.linspace(0, 1, 500), []
     assert subprocess.run([sys.executable, "-c", KILLED, path]).returncode == -signal.SIGKILL
@@ -278,6 +280,14 @@ def test_a_killed_process_resumes(tmp_path):
     resumed = camber.eigh(A, 3, checkpoint=path)
     assert len(calls) < resumed.matvecs - 80
     np.testing.assert_array_equal(resumed.vectors, camber.eigh(A, 3).vectors)
+
+
+def test_a_run_resumes_after_its_basis_has_grown(tmp_path):
+    values = np.linspace(0, 1, 500)
+    A, options = diagonal_operator(values), {"checkpoint": tmp_path / "state"}
+    with pytest.warns(camber.ConvergenceWarning):
+        camber.eigh(A, 3, max_matvecs=120, **options)
+    assert_close(camber.eigh(A, 3, **options).values, values[:-4:-1], 1e-8)
 
 
 def test_another_problem_is_refused(tmp_path):
@@ -304,6 +314,7 @@ def test_a_start_saves_products_without_the_search():
         camber.eigh(after, method="power", search=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("method", ["lanczos", "power"])
 def test_an_outlier_is_found_behind_many_flat_directions(method, seed):

@@ -175,6 +175,7 @@ def test_entries_may_be_read_in_the_middle_of_a_product(monkeypatch):
     close(K @ np.ones(len(dense)), dense.sum(1))
 
 
+@pytest.mark.slow
 def test_jax_arrays_work():
     jnp = pytest.importorskip("jax.numpy")
     K = single(jnp.array([[2.0, 1.0], [1.0, 2.0]]), jnp.array([1.0, 3.0]))

@@ -100,7 +100,7 @@ def test_preconditioners(method):
         found = camber.solve(matrix, b, method=method, preconditioner=preconditioner)
         assert_close(found.x, np.linalg.solve(matrix, b), 1e-6)
         assert found.matvecs < plain.matvecs / 2
-    assert camber.solve(matrix, b, method=method, start=plain.x).matvecs == 1
+    assert camber.solve(matrix, b, method=method, start=plain.x, tol=1e-8).matvecs == 1
 
 
 def test_a_kronecker_operator_is_inverted_and_is_exact():

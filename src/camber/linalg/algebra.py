@@ -5,12 +5,13 @@ from typing import Any
 
 from camber.base.errors import InvalidArgument
 from camber.linalg.arrays import convert
+from camber.linalg.derivatives import Scalar, constant, is_exactly
 from camber.linalg.layout import Array, Layout
 from camber.linalg.operator import Operator
 
 
 class Derived(Operator):
-    """An operator that takes its library, its budget and its progress bars from its operands."""
+    """An operator built from others, whose array library, memory budget and rounding it takes."""
 
     def __init__(
         self,
@@ -32,15 +33,21 @@ class Derived(Operator):
         )
         self._progress = next((A._progress for A in operands if A._progress is not None), None)
         self._memory = min((A._memory for A in operands if A._memory is not None), default=None)
+        self._operands = operands
+
+    @property
+    def product_eps(self) -> float:
+        return max(A.product_eps for A in self._operands)
 
     def _own(self, array: Array) -> Array:
+        """An operand's product, in this operator's dtype and on its device."""
         return convert(array, self.xp, self.dtype, self.device)
 
 
 class Shifted(Derived):
     """factor · A + damping · I."""
 
-    def __init__(self, operand: Operator, factor: float, damping: float) -> None:
+    def __init__(self, operand: Operator, factor: Scalar, damping: Scalar) -> None:
         super().__init__(
             [operand],
             operand.shape,
@@ -49,11 +56,12 @@ class Shifted(Derived):
             columns=operand.column_layout,
         )
         self.operand, self.factor, self.damping = operand, factor, damping
+        self.is_damped = not is_exactly(damping, 0)
 
     def _shift(self, product: Array, V: Array) -> Array:
-        if self.factor != 1:
+        if not is_exactly(self.factor, 1):
             product = self.factor * product
-        return product + self.damping * V if self.damping else product
+        return product + self.damping * V if self.is_damped else product
 
     def _matmat(self, V: Array) -> Array:
         return self._shift(self.operand._matmat(V), V)
@@ -63,7 +71,7 @@ class Shifted(Derived):
 
     def _block(self, rows: Layout, columns: Layout) -> Operator:
         square = rows == columns and self.row_layout == self.column_layout
-        if self.damping and not square:
+        if self.is_damped and not square:
             return super()._block(rows, columns)
         return Shifted(self.operand._block(rows, columns), self.factor, self.damping)
 
@@ -72,8 +80,9 @@ class Shifted(Derived):
 
     def _describe(self) -> str:
         text = self.operand._describe()
-        text = text if self.factor == 1 else f"{self.factor:g} * {text}"
-        return f"({text} + {self.damping:g} * I)" if self.damping else text
+        factor, damping = (float(constant(x)) for x in (self.factor, self.damping))
+        text = text if factor == 1 else f"{factor:g} * {text}"
+        return f"({text} + {damping:g} * I)" if damping else text
 
 
 class Transposed(Derived):
@@ -166,7 +175,10 @@ class Product(Derived):
 
 
 class Restricted(Derived):
-    """Some runs of rows and of columns: a vector is padded with zeros, and the product is cut."""
+    """The submatrix for some slices of the rows and of the columns.
+
+    A vector is padded with zeros, multiplied by the whole operator, and the rows are sliced out.
+    """
 
     def __init__(
         self,
@@ -187,7 +199,7 @@ class Restricted(Derived):
 
     @classmethod
     def to_names(cls, operand: Operator, rows: Layout | None, columns: Layout | None) -> Operator:
-        """The part for selections from the operand's layouts. `None` keeps a whole side."""
+        """The submatrix for some parameters. `None` keeps all rows, or all columns."""
 
         def runs(chosen: Layout | None, whole: Layout | None, size: int) -> list[slice]:
             return (
@@ -241,12 +253,12 @@ def _common(first: Layout | None, second: Layout | None) -> Layout | None:
 
 
 def _factors(A: Operator) -> list[tuple[Any, bool]]:
-    """A product, less its scalars, as a list of operators that may be transposed."""
+    """The factors of a product, without its scalars, each with whether it is transposed."""
     if isinstance(A, Product):
         return _factors(A.left) + _factors(A.right)
     if isinstance(A, Transposed):
         return _transposed(_factors(A.operand))
-    if isinstance(A, Shifted) and not A.damping:
+    if isinstance(A, Shifted) and not A.is_damped:
         return _factors(A.operand)
     return [(A, False)]
 

@@ -14,7 +14,7 @@ class BlockDiagonal(Derived):
     """Square operators along the diagonal, and zeros elsewhere.
 
     Args:
-        parts: The operators, over consecutive runs of the flat vector.
+        parts: The operators, for consecutive slices of the flat vector.
         layout: The parameters that they cover together.
 
     Attributes:
@@ -72,7 +72,7 @@ class BlockDiagonal(Derived):
 
 
 def row_runs(shape: tuple[int, ...], split: int) -> list[int]:
-    """The sizes of at most `split` pieces of whole output rows. The larger pieces come first."""
+    """The sizes of at most `split` slices of a tensor along its first axis, the larger first."""
     rows, size = (shape[0] if shape else 1), Layout({"": shape}).size
     if size == 0:
         return [0]
@@ -80,7 +80,7 @@ def row_runs(shape: tuple[int, ...], split: int) -> list[int]:
     return [(rows // count + (i < rows % count)) * (size // rows) for i in range(count)]
 
 
-def cut(operator: Operator, layout: Layout, split: int) -> BlockDiagonal:
+def diagonal_blocks(operator: Operator, layout: Layout, split: int) -> BlockDiagonal:
     """The diagonal blocks of an operator, with each parameter in at most `split` of them."""
     parts: list[Operator] = []
     for name, shape in layout.shapes.items():

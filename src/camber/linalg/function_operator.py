@@ -5,11 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from array_api_compat import array_namespace, device as device_of, is_array_api_obj
+from array_api_compat import array_namespace, device as device_of, is_array_api_obj, is_torch_array
 
 from camber.base.autocast import callers_autocast
 from camber.base.errors import CamberError, InvalidArgument, require_count
-from camber.linalg.arrays import convert
+from camber.linalg.arrays import convert, detached, epsilon
+from camber.linalg.derivatives import (
+    first_order_only,
+    is_tracked,
+    require_library,
+    with_derivative,
+)
 from camber.linalg.layout import Array
 from camber.linalg.operator import Operator
 
@@ -32,8 +38,16 @@ class FunctionOperator(Operator):
         xp = array_namespace(like)
         super().__init__(shape, like.dtype, device_of(like), xp, symmetric=symmetric)
         self._matvec, self._batched, self._rmatvec = matvec, matmat, rmatvec
+        self._returned_eps = 0.0
+
+    @property
+    def product_eps(self) -> float:
+        # Under autocast, for example, the function returns a coarser type than it is given.
+        return max(super().product_eps, self._returned_eps)
 
     def _matmat(self, V: Array) -> Array:
+        if is_torch_array(V) and is_tracked(V):
+            return _differentiable(self._matmat, self._rmatmat, V)
         if self._batched is not None and V.shape[1] > 1:
             return self._call(self._batched, V, (self.shape[0], V.shape[1]))
         return self._by_column(self._matvec, V, self.shape[0])
@@ -41,6 +55,8 @@ class FunctionOperator(Operator):
     def _rmatmat(self, U: Array) -> Array:
         if self.symmetric or self._rmatvec is None:
             return super()._rmatmat(U)
+        if is_torch_array(U) and is_tracked(U):
+            return _differentiable(self._rmatmat, self._matmat, U)
         return self._by_column(self._rmatvec, U, self.shape[1])
 
     def _by_column(self, function: Function, V: Array, size: int) -> Array:
@@ -56,10 +72,28 @@ class FunctionOperator(Operator):
         if not is_array_api_obj(result) or tuple(result.shape) != shape:
             found = f"shape {tuple(result.shape)}" if hasattr(result, "shape") else type(result)
             raise CamberError(f"The function must return an array of shape {shape}, not {found}.")
+        require_library("The function's result", result, self.xp)
+        if "float" in str(result.dtype):
+            rounding = epsilon(array_namespace(result), result.dtype)
+            self._returned_eps = max(self._returned_eps, rounding)
         return convert(result, self.xp, self.dtype, self.device)
 
     def _describe(self) -> str:
         return f"as_operator({getattr(self._matvec, '__name__', '…')})"
+
+
+def _differentiable(multiply: Function, transposed: Function, V: Array) -> Array:
+    """A product whose gradient in V comes from the transpose.
+
+    Autograd cannot be trusted to follow the user's function: one that calls `autograd.grad` or
+    NumPy drops the gradient of some or all of its terms.
+    """
+    product = multiply(detached(V))
+    connected = with_derivative(product, V, multiply, transposed)
+    if not is_tracked(product):
+        return connected
+    # The function reads other tensors that require grad, and their gradient has lost sight of V.
+    return first_order_only(connected, "The product of a function that reads trainable tensors")
 
 
 def as_operator(
@@ -82,7 +116,8 @@ def as_operator(
         device: Where the vectors are. A JAX device makes it a JAX operator.
         symmetric: Whether it equals its transpose. Most algorithms need that.
         matmat: Multiplies a (P, k) matrix, where that is faster than k calls of `matvec`.
-        rmatvec: Multiplies by the transpose, for an operator that is not symmetric.
+        rmatvec: Multiplies by the transpose, for an operator that is not symmetric. In PyTorch
+            the gradient of `A @ v` in v needs it too.
     """
     if not callable(matvec):
         raise InvalidArgument(

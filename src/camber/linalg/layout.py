@@ -1,4 +1,4 @@
-"""How named tensors lie in a flat vector."""
+"""Where each named tensor is in a flat vector."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -17,7 +17,7 @@ class Layout:
 
     Args:
         shapes: The shape of each tensor.
-        resolve: Gives the names that a framework's own selector (a module, a tensor) stands for.
+        resolve: Returns the parameter names that a module or a tensor of the model stands for.
     """
 
     def __init__(
@@ -35,6 +35,13 @@ class Layout:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Layout) and list(self.shapes.items()) == list(other.shapes.items())
+
+    def __getstate__(self) -> dict[str, Any]:
+        # `resolve` refers to the model, which must not be pickled with every result.
+        return {**vars(self), "resolve": None}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Layout":
+        return self  # it never changes, and a copy would lose `resolve`
 
     def select(self, selector: Any) -> "Layout":
         """The part for some names, glob patterns, modules or tensors, in this layout's order."""

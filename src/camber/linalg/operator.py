@@ -1,16 +1,18 @@
 """A matrix that is known by its products."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from importlib import import_module
+from typing import Any, Self
 
 import numpy as np
-from array_api_compat import is_array_api_obj, is_jax_namespace
+from array_api_compat import device as device_of, is_array_api_obj, is_jax_namespace
 
 from camber.base.errors import CamberError, InvalidArgument, require_count
 from camber.base.float32 import at_full_precision
 from camber.base.memory import require_fit
 from camber.base.progress import progress_bar
-from camber.linalg.arrays import as_scalar, convert, finite_scalar, itemsize, to_numpy
+from camber.linalg.arrays import as_scalar, convert, epsilon, itemsize, to_numpy
+from camber.linalg.derivatives import Scalar, constant, is_tracked, require_library, scalar
 from camber.linalg.layout import Array, Layout
 
 _CHUNK_BYTES = 2**26
@@ -18,7 +20,7 @@ _CHUNK_COLUMNS = 256
 
 
 def _algebra() -> Any:
-    from camber.linalg import algebra  # late, as its classes derive from `Operator`
+    from camber.linalg import algebra  # imported late: its classes derive from `Operator`
 
     return algebra
 
@@ -28,7 +30,8 @@ class Operator:
 
     `A @ v` takes a (P,) vector, a (P, k) matrix or a dict from parameter name to tensor, and
     answers in the same form. `A + B`, `A - B`, `c * A`, `A / c`, `A @ B` and `A.T` are operators
-    again, and compute nothing until they are applied.
+    again, and compute nothing until they are applied. Products are differentiable in the vector
+    and in scalars such as `c`.
 
     Attributes:
         shape: The numbers of rows and columns.
@@ -61,8 +64,20 @@ class Operator:
         self.row_layout = (rows or columns) if symmetric else rows
         self.column_layout = (columns or rows) if symmetric else columns
 
+    @property
+    def product_eps(self) -> float:
+        """The relative rounding error of a product. Default tolerances follow from it.
+
+        It is the machine epsilon of `dtype`, unless the products are computed in a coarser type,
+        as for a model in half precision. An operator may learn that only from its first product.
+        """
+        return epsilon(self.xp, self.dtype)
+
     def _matmat(self, V: Array) -> Array:
-        """The product with a (columns, k) array of this operator's dtype and device."""
+        """The product with a (columns, k) array of this operator's dtype and device.
+
+        It must be differentiable in `V`.
+        """
         raise NotImplementedError
 
     def _rmatmat(self, U: Array) -> Array:
@@ -72,11 +87,11 @@ class Operator:
         raise CamberError(f"{self!r} has no transpose. Build it with `rmatvec`.")
 
     def _block(self, rows: Layout, columns: Layout) -> "Operator":
-        """The part for two selections from this operator's layouts."""
+        """The submatrix for some parameters as rows and some as columns."""
         return _algebra().Restricted.to_names(self, rows, columns)
 
     def _minibatches(self) -> Iterator["Operator"]:
-        """One epoch of operators for one batch each, on the scale of the whole."""
+        """One operator for each batch of the data, scaled to estimate this whole operator."""
         raise CamberError(
             f"{self!r} is not a sum over batches, so it has no mini-batch mode. "
             "Use minibatch=False."
@@ -129,8 +144,13 @@ class Operator:
             raise InvalidArgument(
                 f"{self!r} takes shape ({size},) or ({size}, k), not {tuple(vectors.shape)}."
             )
+        require_library("The vector", vectors, self.xp)
         V = convert(vectors, self.xp, self.dtype if dtype is None else dtype, self.device)
         return V[:, None] if V.ndim == 1 else V
+
+    def _scalar(self, name: str, value: Any) -> Scalar:
+        """A checked scalar argument: a float, or a 0-d array if it needs a gradient."""
+        return scalar(name, value, self.xp, self.dtype, self.device)
 
     def __add__(self, other: Any) -> "Operator":
         if not isinstance(other, Operator):
@@ -141,7 +161,8 @@ class Operator:
         return _algebra().Sum(self, other)
 
     def __radd__(self, other: Any) -> "Operator":
-        return self if as_scalar(other) == 0 else self + other  # `sum` starts from 0
+        is_start_of_sum = not is_tracked(other) and as_scalar(other) == 0
+        return self if is_start_of_sum else self + other
 
     def __sub__(self, other: Any) -> "Operator":
         return self + -other
@@ -150,14 +171,14 @@ class Operator:
         return self * -1
 
     def __mul__(self, factor: Any) -> "Operator":
-        return _algebra().Shifted(self, finite_scalar("The factor of an operator", factor), 0.0)
+        return _algebra().Shifted(self, self._scalar("The factor of an operator", factor), 0.0)
 
     def __rmul__(self, factor: Any) -> "Operator":
         return self * factor
 
     def __truediv__(self, divisor: Any) -> "Operator":
-        divisor = finite_scalar("The divisor of an operator", divisor)
-        if divisor == 0:
+        divisor = self._scalar("The divisor of an operator", divisor)
+        if constant(divisor) == 0:
             raise InvalidArgument("An operator cannot be divided by zero.")
         return self * (1 / divisor)
 
@@ -166,11 +187,11 @@ class Operator:
         """The transpose."""
         return self if self.symmetric else _algebra().Transposed(self)
 
-    def damped(self, damping: float) -> "Operator":
+    def damped(self, damping: Scalar) -> "Operator":
         """A + damping · I."""
         if self.shape[0] != self.shape[1]:
             raise InvalidArgument(f"Only a square operator can be damped, not {self!r}.")
-        return _algebra().Shifted(self, 1.0, finite_scalar("damping", damping))
+        return _algebra().Shifted(self, 1.0, self._scalar("damping", damping))
 
     def block(self, rows: Any, columns: Any = None) -> "Operator":
         """The part for some parameters. Off the diagonal of a Hessian it is the mixed derivative.
@@ -198,16 +219,16 @@ class Operator:
         """One block per parameter and zeros elsewhere, with the blocks by name in `.blocks`.
 
         Args:
-            split: Cut each parameter by its output rows into at most this many blocks.
+            split: Divide each parameter, along its first axis, into at most this many blocks.
         """
         require_count("split", split)
         if self.column_layout is None or self.row_layout != self.column_layout:
             raise InvalidArgument(
                 f"A block diagonal needs the same parameters as rows and columns; {self!r} has not."
             )
-        from camber.linalg.block_diagonal import cut
+        from camber.linalg.block_diagonal import diagonal_blocks
 
-        return cut(self, self.column_layout, split)
+        return diagonal_blocks(self, self.column_layout, split)
 
     @at_full_precision
     def to_dense(self) -> Array:
@@ -256,6 +277,20 @@ class Operator:
         return LinearOperator(
             self.shape, forward, rmatvec=backward, matmat=forward, rmatmat=backward, dtype=dtype
         )
+
+    def __copy__(self) -> Self:
+        copied = object.__new__(type(self))
+        vars(copied).update(vars(self))
+        return copied
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Modules and JAX devices cannot be pickled. An empty array stands for the device, so it
+        # also follows the other arrays when `torch.load(map_location=...)` moves them.
+        on_device = self.xp.empty(0, device=self.device)
+        return {**vars(self), "xp": self.xp.__name__, "device": on_device}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, xp=import_module(state["xp"]), device=device_of(state["device"]))
 
     def _describe(self) -> str:
         """What this operator is, as a formula."""

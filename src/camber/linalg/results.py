@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from camber.base.errors import InvalidArgument
-from camber.linalg.arrays import finite_scalar, to_numpy
+from camber.linalg.arrays import detached, finite_scalar, to_numpy
 from camber.linalg.layout import Array
 
 _SHOWN = 12
@@ -31,11 +31,12 @@ class Eigenpairs:
     """The result of `eigh`.
 
     Attributes:
-        values: The (k,) eigenvalues, best first.
+        values: The (k,) eigenvalues, the most extreme first.
         vectors: The (P, k) orthonormal eigenvectors.
         residuals: The (k,) norms ‖Av − λv‖. A true eigenvalue is that close to each λ.
         matvecs: The products that were spent.
-        converged: Whether all met the tolerance, with no sign of a missing eigenvalue.
+        converged: Whether each residual is within `tol` · |λ|, or else at the rounding error of
+            the products, with no sign of a missing eigenvalue.
     """
 
     values: Array
@@ -68,7 +69,7 @@ class Estimate:
     matvecs: int
 
     def __float__(self) -> float:
-        return float(self.value)
+        return float(detached(self.value))
 
     def __repr__(self) -> str:
         return (
@@ -86,7 +87,7 @@ class Solution:
         residual: ‖b − (A + damping · I) x‖ / ‖b‖, from a product with x. It is a 0-d array,
             or (k,) for k right-hand sides.
         matvecs: The products that were spent.
-        converged: Whether every residual met the tolerance.
+        converged: Whether every right-hand side met the tolerance.
     """
 
     x: Any

@@ -11,8 +11,8 @@ from array_api_compat import is_jax_namespace
 from camber.linalg.algorithms.products import Products, host, norm
 from camber.linalg.layout import Array
 
-_ROTATED_COLUMNS = 2**14  # a piece of the buffer that stays in cache
-_MOST_PIECES = 256  # or a GPU would wait for thousands of small products
+_ROTATED_COLUMNS = 2**14  # so many columns of the buffer stay in the processor's cache
+_MOST_PIECES = 256  # thousands of small products would be slow on a GPU
 
 
 class Basis:
@@ -26,10 +26,19 @@ class Basis:
         self.products, self.xp = products, products.xp
         self.capacity, self.count = capacity, 0
         self._padded = is_jax_namespace(self.xp)
-        allocate = self.xp.zeros if self._padded else self.xp.empty
-        self._rows = allocate(
-            (capacity, products.size), dtype=products.dtype, device=products.device
-        )
+        self._rows = self._allocate(capacity)
+
+    def _allocate(self, rows: int) -> Array:
+        products, allocate = self.products, self.xp.zeros if self._padded else self.xp.empty
+        return allocate((rows, products.size), dtype=products.dtype, device=products.device)
+
+    def grow(self, capacity: int) -> None:
+        """Move the rows into a larger buffer."""
+        old, self._rows, self.capacity = self._rows, self._allocate(capacity), capacity
+        if self._padded:
+            self._rows = self._rows.at[: old.shape[0]].set(old)
+        else:
+            self._rows[: self.count] = old[: self.count]
 
     def __getitem__(self, index: int) -> Array:
         return _jax_access()[0](self._rows, index) if self._padded else self._rows[index]
@@ -57,11 +66,11 @@ class Basis:
         return self.products.array(np.pad(weights, padding)) @ self._rows
 
     def project_out(self, vectors: Array, count: int | None = None) -> Array:
-        """Vectors less their parts along the first `count` rows."""
+        """The vectors minus their projection on the first `count` rows."""
         return self.subtract(vectors, self.coefficients(vectors, count))
 
     def subtract(self, vectors: Array, weights: np.ndarray, first: int = 0) -> Array:
-        """Vectors less `combine(weights, first)`, with one new array instead of two."""
+        """The vectors minus `combine(weights, first)`, with one new array instead of two."""
         if not weights.size:
             return vectors
         rest = self.combine(-weights, first)
@@ -69,7 +78,7 @@ class Basis:
         return rest
 
     def extend(self, vector: Array, negligible: float = 0.0) -> np.ndarray:
-        """Add what is new in a vector, and return its coordinates in the basis afterwards.
+        """Add the part of a vector that is orthogonal to the basis; return all its coordinates.
 
         Gram-Schmidt is repeated while it cancels (Daniel, Gragg, Kaufman and Stewart 1976).
         Nothing is added if no more than `negligible` is left, or only rounding errors.

@@ -13,7 +13,9 @@ _WAY_OUT = "Delete it to start again, or choose another path."
 
 
 class Checkpoint:
-    """A file that belongs to one problem: some settings, and a matrix known by one product.
+    """A file that belongs to one problem.
+
+    The problem is recognised by its settings, and by the product of its matrix with a fixed vector.
 
     Attributes:
         state: What the file held, or `None` if there was no file.

@@ -1,4 +1,4 @@
-"""The test for eigenvalues that a Krylov space has missed."""
+"""The search for eigenvalues that Lanczos has missed, such as further copies of one."""
 
 import math
 

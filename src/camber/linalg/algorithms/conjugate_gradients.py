@@ -16,7 +16,11 @@ Function = Callable[[Array], Array]
 
 
 class Systems:
-    """Independent systems in one array: each run of each row. Their scalars are on the host."""
+    """Several independent linear systems in one array, with their scalars in NumPy.
+
+    Each row of the array is a system. With `runs`, the sizes of the diagonal blocks of the matrix,
+    each block of each row is one.
+    """
 
     def __init__(self, like: Array, runs: Sequence[int] | None = None) -> None:
         self.xp: Any = array_namespace(like)
@@ -82,6 +86,11 @@ def preconditioned(
     return z, squares
 
 
+def current_tolerance(tol: Any) -> Any:
+    """`tol`, or its present value if it is a function."""
+    return tol() if callable(tol) else tol
+
+
 class Iterate(NamedTuple):
     """Where an iteration stopped. `indefinite` marks the systems that met curvature ≤ 0."""
 
@@ -109,7 +118,8 @@ def conjugate_gradients(
     Args:
         multiply: The product with A, on arrays of the shape of `b`.
         b: A (P,) vector, or (k, P) rows.
-        tol: A system stops once its residual is within max(tol · ‖b‖, atol).
+        tol: A system stops once its residual is within max(tol · ‖b‖, atol). It may be a
+            function, as an operator may know its precision only after its first product.
         max_steps: The most products.
         atol: See `tol`.
         runs: The sizes of the diagonal blocks of A, if they are to take their own steps.
@@ -117,12 +127,13 @@ def conjugate_gradients(
     """
     systems = Systems(b, runs)
     lengths = systems.norms(b)
-    goal = np.maximum(tol, ratio(atol, lengths))
-    active = (lengths > 0) & (goal < 1)
+    least = ratio(atol, lengths)
+    active = (lengths > 0) & (np.maximum(current_tolerance(tol), least) < 1)
     indefinite = np.zeros_like(active)
     x, residual = systems.xp.zeros_like(b), systems.times(ratio(1.0, lengths, active), b)
     direction, squares = preconditioned(systems, precondition, residual)
-    extent, steepest = squares, np.zeros_like(squares)  # ⟨d, M d⟩, and the largest ⟨d, A d⟩ over it
+    # For the direction d and the preconditioner M: ⟨d, M d⟩, and the largest ⟨d, A d⟩ / ⟨d, M d⟩.
+    extent, steepest = squares, np.zeros_like(squares)
     steps, noise = 0, 10 * epsilon(systems.xp, b.dtype)
     while active.any() and steps < max_steps:
         product = multiply(direction)
@@ -134,6 +145,7 @@ def conjugate_gradients(
         x = x + systems.times(np.where(failed & (steps == 0), 1.0, step), direction)
         residual = residual - systems.times(step, product)
         previous, (z, squares) = squares, preconditioned(systems, precondition, residual)
+        goal = np.maximum(current_tolerance(tol), least)
         active &= (squares if precondition is None else systems.dots(residual, residual)) > goal**2
         kept = ratio(squares, previous, active)
         direction, extent = z + systems.times(kept, direction), squares + kept**2 * extent

@@ -1,9 +1,10 @@
 """The trace and the diagonal, from few products.
 
 Both follow Hutch++ (Meyer, Musco, Musco and Woodruff 2021; for the diagonal, Baston and
-Nakatsukasa 2022). A third of the products finds the dominant subspace, a third takes its share
-exactly, and the rest samples what remains. Those last samples are independent, which makes their
-standard error honest. The first third is a plain estimate too, and is mixed in by its precision.
+Nakatsukasa 2022). A third of the products finds the dominant subspace. A third computes the
+contribution of that subspace exactly. The rest are independent samples of the remainder, which
+give the standard error. The first third is also a plain Hutchinson estimate, and the two estimates
+are averaged with weights inverse to their variances.
 """
 
 import math
@@ -49,14 +50,14 @@ def diagonal(A: Any, matvecs: int = 100, *, seed: int = 0) -> Estimate:
 
 
 def widening(samples: int) -> float:
-    """The factor that lets two standard errors of so few samples cover as two true ones would."""
+    """Student's factor on a standard error from few samples, so that ± 2 of them cover 95%."""
     from scipy.special import ndtr, stdtrit
 
     return float(stdtrit(samples - 1, ndtr(2))) / 2 if samples > 1 else math.inf
 
 
 class _Mean:
-    """A running mean and its error (Welford 1962), with squares kept in units of the data."""
+    """A running mean and its error (Welford 1962). Squares are rescaled, so none overflows."""
 
     def __init__(self, xp: Any) -> None:
         self.xp, self.count, self.unit = xp, 0, 0.0
@@ -99,6 +100,8 @@ def _estimate(products: Products, matvecs: int, reduce: Callable[[Array], Array]
             error = xp.zeros_like(value)
         else:
             value, error = _sample(products, int(matvecs), reduce)
+            advice = f"It is with matvecs={products.size}, where it is exact. Or detach it."
+            value = products.not_differentiable(value, advice)
     return Estimate(products.array(value), products.array(error), products.count)
 
 
@@ -111,7 +114,11 @@ def _exact_diagonal(products: Products) -> Array:
     positions = xp.arange(products.size, device=products.device)
     for chunk in _chunks(0, products.size, products.width):
         units = products.array(positions[chunk.start : chunk.stop, None] == positions)
-        pieces.append(xp.sum(units * products(units), axis=1))
+        if not products.tracked:
+            images = products(units)
+        if products.tracked:  # which the first product shows
+            images = products.with_graph(units)
+        pieces.append(xp.sum(units * images, axis=1))
     return xp.concat(pieces)
 
 

@@ -1,9 +1,9 @@
 """Thick-restart Lanczos (Wu and Simon 2000) that also finds repeated eigenvalues.
 
-The basis V has two parts: the rows that have been multiplied, and a frontier that has not. With
-H = VAVᵀ, the products of the first part are known exactly as H[:, :multiplied]ᵀ V, so that Ritz
-pairs and their residuals cost no product. The frontier is one vector, as in plain Lanczos, until
-a missing eigenvector is brought in.
+The orthonormal basis V has two parts: the rows that have been multiplied by A, and a *frontier* of
+rows that have not. With H = VAVᵀ, the products of the first part are H[:, :multiplied]ᵀ V, so the
+Ritz pairs (the approximate eigenpairs within V) and their residuals cost no further product. The
+frontier is one vector, as in plain Lanczos, until the search for missing eigenvalues adds another.
 """
 
 import math
@@ -16,15 +16,17 @@ import numpy as np
 from camber.base.errors import CamberError
 from camber.linalg.algorithms.basis import Basis
 from camber.linalg.algorithms.completeness import find_beyond
+from camber.linalg.algorithms.convergence import Goal, may_hide_outlier, ranked
 from camber.linalg.algorithms.products import Products, dot
 from camber.linalg.layout import Array
 
 _ASYMMETRY_REFUSED = 0.05
-_FINEST = 0.1
+_STEPS_BELOW_ROUNDING = 30
+_CYCLES_BEFORE_GROWTH, _GROWTH = 3, 4
 
 
 class Ritz(NamedTuple):
-    """Ritz pairs, best first. A score is a value's distance towards a wanted end."""
+    """Ritz pairs, the most wanted first. `ranked` defines the scores."""
 
     values: np.ndarray
     scores: np.ndarray
@@ -33,31 +35,16 @@ class Ritz(NamedTuple):
     residuals: np.ndarray
 
 
-def ranked(projection: np.ndarray, sides: tuple[int, ...]) -> tuple[np.ndarray, ...]:
-    """The eigenvalues of a small matrix, their scores and their vectors, best first."""
-    values, vectors = np.linalg.eigh(projection)
-    scores = np.max([side * values for side in sides], axis=0)
-    order = np.argsort(-scores, kind="stable")
-    return values[order], scores[order], vectors[:, order]
-
-
-def hides_more(
-    overlaps: np.ndarray, residuals: np.ndarray, goal: float, floor: float
-) -> np.ndarray:
-    """Whether a pair's small residual fails to show that nothing lies beyond it.
-
-    A Gaussian start overlaps one eigenvector by about 1, and a crowd of m near-equal ones by √m.
-    Beside a crowd, as of a network's flat directions, an outlier shows √m times more faintly.
-    """
-    return (overlaps > 4) & (residuals * overlaps > 3 * goal) & (residuals > floor)
-
-
 class Lanczos:
     """The search for k eigenpairs at the upper end (side 1), the lower end (−1) or both.
 
+    Args:
+        capacity: The vectors that the basis holds at first.
+        largest_capacity: What it may grow to if convergence is slow.
+
     Attributes:
         scale: The largest product seen, which estimates ‖A‖ from below.
-        noise: How far the products contradict each other. No residual is known below it.
+        noise: The largest asymmetry seen, ⟨u, Av⟩ − ⟨Au, v⟩. It measures the products' error.
         complete: Whether the search has ended, with no eigenvalue known to be missing.
     """
 
@@ -66,12 +53,14 @@ class Lanczos:
         products: Products,
         k: int,
         sides: tuple[int, ...],
-        tol: float,
+        goal: Goal,
         capacity: int,
+        largest_capacity: int,
         search: bool,
     ) -> None:
-        self.products, self.k, self.sides, self.tol = products, k, sides, tol
+        self.products, self.k, self.sides, self.goal = products, k, sides, goal
         self.basis, self.search = Basis(products, capacity), search
+        self.largest_capacity = largest_capacity
         self.projection = np.zeros((capacity, capacity))
         self.multiplied = self.draws = 0
         self.scale = self.noise = 0.0
@@ -83,15 +72,16 @@ class Lanczos:
         self.basis.extend(weights @ start)
         self.warm = True
 
-    def run(self, max_matvecs: int) -> Iterator[None]:
-        """Iterate. It yields wherever `state` is enough to go on."""
+    def run(self) -> Iterator[None]:
+        """Iterate, and yield at each point from which `state` could resume the run."""
+        max_matvecs = self.goal.max_matvecs
         products, basis, settled = self.products, self.basis, False
         while self.multiplied < products.size:
             ritz = self._ritz()
             pending = self._pending(ritz)
-            pending = self._crowded(ritz) if pending is None else pending
+            pending = self._in_cluster(ritz) if pending is None else pending
             direction = None if pending is None else ritz.couplings[:, pending]
-            # Where the basis can hold the whole space, finishing it is the cheapest proof.
+            # If the basis can hold the whole space, completing it is cheaper than a search.
             if pending is not None or self.multiplied < self.k or basis.capacity == products.size:
                 settled = False
             elif self.search and (plan := self._deflation(ritz))[1]:
@@ -117,16 +107,18 @@ class Lanczos:
     ) -> Array | bool:
         self._restart(ritz, kept)
         self.draws += 1
-        start, threshold = self.products.normal(self.draws), ritz.scores[self.k - 1] + self.goal
+        start = self.products.normal(self.draws)
+        threshold = ritz.scores[self.k - 1] + self._margin(ritz)
         return find_beyond(self.basis, len(kept), start, float(threshold), limits, max_matvecs)
 
     @property
     def floor(self) -> float:
+        """The rounding error of a product with a unit vector."""
         return max(self.noise, self.products.rounding * self.scale)
 
-    @property
-    def goal(self) -> float:
-        return max(self.tol * self.scale, self.floor)
+    def _margin(self, ritz: Ritz) -> float:
+        """How far beyond the last wanted eigenvalue another must be, to count as missing."""
+        return float(self.goal.residuals(ritz.values[self.k - 1], self.floor))
 
     def _ritz(self) -> Ritz:
         done, count = self.multiplied, self.basis.count
@@ -136,11 +128,8 @@ class Lanczos:
         return Ritz(values, scores, coordinates, couplings, np.linalg.norm(couplings, axis=0))
 
     def _pending(self, ritz: Ritz) -> int | None:
-        """The best pair that needs more work."""
-        # A neighbour at a distance d hides behind a residual ρ with probability about ρ / d.
-        # Small eigenvalues tend to lie closer together, so they are converged further.
-        sizes = np.maximum(np.abs(ritz.values), _FINEST * self.scale)
-        k, unconverged = self.k, ritz.residuals > np.maximum(self.tol * sizes, self.floor)
+        """The first of the wanted pairs that has not converged."""
+        k = self.k
         watched = list(range(min(k, self.multiplied)))
         if len(self.sides) == 2 and self.multiplied > k:
             # The next pair at either end may still overtake the last wanted one.
@@ -148,18 +137,24 @@ class Lanczos:
             watched += [
                 i for i in rivals if ritz.scores[i] + ritz.residuals[i] > ritz.scores[k - 1]
             ]
-        return next((i for i in watched if unconverged[i]), None)
+        unmet = self.goal.unmet(
+            ritz.values[watched], ritz.residuals[watched], self.floor, _STEPS_BELOW_ROUNDING + 2 * k
+        )
+        return watched[int(np.argmax(unmet))] if unmet.any() else None
 
-    def _crowded(self, ritz: Ritz) -> int | None:
-        """A converged pair that may yet hide a better one: see `hides_more`."""
+    def _in_cluster(self, ritz: Ritz) -> int | None:
+        """A converged pair that needs more work all the same: see `may_hide_outlier`."""
         products, wanted = self.products, min(self.k, self.multiplied)
-        # After so many steps, a value 3·tol further out has shown itself in any spectrum.
-        enough = math.log(100 * products.size**0.5) / (2 * math.sqrt(3 * self.tol))
-        if self.warm or not wanted or products.count >= enough:
+        if self.warm or not wanted or not self.scale:
+            return None
+        goals = self.goal.residuals(ritz.values[:wanted], self.floor)
+        # After so many steps, an eigenvalue three goals further out has appeared in any spectrum.
+        enough = math.log(100 * products.size**0.5) / (2 * math.sqrt(3 * goals.min() / self.scale))
+        if products.count >= enough:
             return None
         coordinates = self.basis.coefficients(products.normal(1), self.multiplied)
         overlaps = np.abs(coordinates @ ritz.coordinates[:, :wanted])
-        hiding = hides_more(overlaps, ritz.residuals[:wanted], self.goal, self.floor)
+        hiding = may_hide_outlier(overlaps, ritz.residuals[:wanted], goals, self.floor)
         return int(np.argmax(hiding)) if hiding.any() else None
 
     def _step(self, direction: np.ndarray | None) -> None:
@@ -179,7 +174,7 @@ class Lanczos:
         first = int(np.argmax(np.append(known, 1) != 0))
         known = np.append(known, dot(basis.xp, vector, product))
         rest = basis.subtract(product, known[first:], first)
-        column = basis.extend(rest, 0.1 * self.products.rounding * self.scale)
+        column = basis.extend(rest, 0.1 * self.products.rounding * math.hypot(*known))
         self.noise = max(self.noise, math.hypot(*column[:j]))
         column[j] += known[j]
         self.scale = max(self.scale, math.hypot(*known[:j], *column[j:]))
@@ -193,16 +188,27 @@ class Lanczos:
         self.multiplied += 1
 
     def _make_room(self, rows: int) -> bool:
-        """Restart if the basis cannot take more rows. False if even that does not help."""
+        """Grow or restart the basis if it cannot take more rows. False if that does not help."""
         basis = self.basis
         frontier = max(basis.count - self.multiplied, 1)
         if min(self.multiplied + frontier + rows, self.products.size) <= basis.capacity:
             return True
+        # Restarts slow down the search in a dense part of the spectrum, as near zero in a GGN.
+        is_slow = self.products.count >= _CYCLES_BEFORE_GROWTH * basis.capacity
+        if is_slow and basis.capacity < self.largest_capacity:
+            self._grow(min(_GROWTH * basis.capacity, self.largest_capacity))
+            return self._make_room(rows)
         spare = basis.capacity - frontier - rows - self.k
         if spare < 0:
             return False
         self._restart(self._ritz(), list(range(self.k + spare // 2)))
         return True
+
+    def _grow(self, capacity: int) -> None:
+        added = capacity - self.basis.capacity
+        self.products.require_room(self.products.held_vectors + added, "Pass a basis_size.")
+        self.basis.grow(capacity)
+        self.projection = np.pad(self.projection, (0, added))
 
     def _restart(self, ritz: Ritz, kept: list[int]) -> None:
         """Keep some Ritz vectors, and the frontier."""
@@ -216,25 +222,31 @@ class Lanczos:
         self.multiplied = size
 
     def _deflation(self, ritz: Ritz) -> tuple[list[int], dict[int, float]]:
-        """Plan the search for missing eigenvalues: the pairs to remove, and each side's limit.
+        """Plan the search for missing eigenvalues: which pairs to project out, and where to look.
 
-        A random start meets every eigenspace, so what is missing is a copy of a value μ that was
-        found, and it matters only if μ beats the last wanted value. After a warm start anything
-        may be missing. Removing an unwanted pair (θ, ρ) widens the gap below μ, which shortens
-        the search, but may lower the copy by ρ² / (μ − θ).
+        A random starting vector meets every eigenspace. So only a further copy of a value μ that
+        was found can be missing, and it matters only if μ is beyond the last wanted value. After
+        a user's `start`, any eigenvalue may be missing.
+
+        The wanted pairs are always projected out. Projecting out an unwanted pair (θ, residual ρ)
+        too widens the gap below μ and so shortens the search, but may lower the copy by
+        ρ² / (μ − θ).
+
+        Returns:
+            The indices of those pairs, and for each side the least score of a missing eigenvalue.
         """
-        k, last = self.k, ritz.scores[self.k - 1]
+        k, last, margin = self.k, ritz.scores[self.k - 1], self._margin(ritz)
         kept, limits = list(range(k)), {}
         for side in self.sides:
             values = side * ritz.values
-            copies = (values - ritz.residuals)[:k][values[:k] > last + 2 * self.goal]
+            copies = (values - ritz.residuals)[:k][values[:k] > last + 2 * margin]
             if not (self.warm or copies.size):
                 continue
-            target = limit = last + 2 * self.goal if self.warm else copies.min()
+            target = limit = last + 2 * margin if self.warm else copies.min()
             others = [i for i in range(k, len(values)) if values[i] == ritz.scores[i]]
             for i, following in pairwise(others):
                 loss = ritz.residuals[i] ** 2 / (target - values[i]) if target > values[i] else 0
-                if limit - loss < last + self.goal or loss > values[i] - values[following]:
+                if limit - loss < last + margin or loss > values[i] - values[following]:
                     break
                 limit -= loss
                 kept.append(i)
@@ -254,6 +266,8 @@ class Lanczos:
     def restore(self, state: dict[str, Any]) -> None:
         for name in _SCALARS:
             setattr(self, name, state[name])
+        if len(state["H"]) > self.basis.capacity:
+            self._grow(len(state["H"]))
         self.projection = state["H"]
         for row in state["rows"]:
             self.basis.append(self.products.array(row))

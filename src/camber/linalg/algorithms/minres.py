@@ -8,6 +8,7 @@ from camber.linalg.algorithms.conjugate_gradients import (
     Function,
     Iterate,
     Systems,
+    current_tolerance,
     preconditioned,
     ratio,
 )
@@ -30,7 +31,7 @@ def minres(
     following = times(ratio(1.0, lengths), b)
     z, squares = preconditioned(systems, precondition, following)
     beta = remainder = initial = np.sqrt(squares)
-    goal, active = tol * beta, (beta > 0) & (tol < 1)
+    active = (beta > 0) & (current_tolerance(tol) < 1)
     x = current = direction = older_direction = systems.xp.zeros_like(b)
     cosine = older_cosine = np.ones_like(beta)
     sine = older_sine = above = scale = size = np.zeros_like(beta)
@@ -59,7 +60,7 @@ def minres(
         older_direction, direction = direction, times(ratio(1.0, diagonal, active), update)
         x = x + times(cosine * remainder, direction)
         remainder, above = -sine * remainder, beta
-        active &= np.abs(remainder) > goal
+        active &= np.abs(remainder) > current_tolerance(tol) * initial
         if steps % _STEPS_PER_CHECK == 0:
             # Once the rounding error of A x exceeds the residual, further steps gain nothing.
             size = np.maximum(size, ratio(systems.norms(product), systems.norms(v)))

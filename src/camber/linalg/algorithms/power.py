@@ -9,27 +9,36 @@ from typing import Any
 
 import numpy as np
 
-from camber.linalg.algorithms.lanczos import hides_more, ranked
+from camber.linalg.algorithms.convergence import Goal, may_hide_outlier, ranked
 from camber.linalg.algorithms.products import Products, host, norm, row_norms
 from camber.linalg.layout import Array
 
-_GUARDS = 2  # extra vectors, which separate λ from −λ and show where the unwanted values begin
+# Guards are vectors beyond the k wanted ones. They separate λ from −λ, and show where the unwanted
+# eigenvalues begin.
+_GUARDS = 2
+_STEPS_BELOW_ROUNDING = 30
 _SCALARS = ("scale", "far_end", "rate", "best", "batches")
 
 
 class Power:
-    """The search for k eigenpairs, with the interface of `Lanczos`."""
+    """The search for k eigenpairs, with the interface of `Lanczos`.
+
+    Attributes:
+        scale: The largest |λ| seen, which estimates ‖A‖ from below.
+        far_end: The lowest score seen, which estimates the unwanted end of the spectrum.
+        rate: The step size of the mini-batch mode.
+    """
 
     def __init__(
         self,
         products: Products,
         k: int,
         sides: tuple[int, ...],
-        tol: float,
+        goal: Goal,
         momentum: float,
         minibatch: bool,
     ) -> None:
-        self.products, self.k, self.sides, self.tol = products, k, sides, tol
+        self.products, self.k, self.sides, self.goal = products, k, sides, goal
         self.momentum, self.minibatch = momentum, minibatch
         self.width = min(k + _GUARDS, products.size)
         products.require_room(7 * self.width, 'Lower k, or use method="lanczos".')
@@ -50,20 +59,23 @@ class Power:
 
     @property
     def floor(self) -> float:
-        return 4 * self.products.rounding * self.scale
+        """The rounding error of a computed residual."""
+        rounding = self.products.rounding
+        return min(4 * rounding, max(rounding, self.goal.tol)) * self.scale
 
-    def run(self, max_matvecs: int) -> Iterator[None]:
-        """Iterate. It yields wherever `state` is enough to go on."""
+    def run(self) -> Iterator[None]:
+        """Iterate, and yield at each point from which `state` could resume the run."""
         products, settled = self.products, False
         while True:
             images = self._rayleigh_ritz()
-            converged = self.residuals.max() <= max(self.tol * self.scale, self.floor)
-            converged = converged and not self._crowded()
+            extra = _STEPS_BELOW_ROUNDING * self.width
+            unmet = self.goal.unmet(self.values[: self.k], self.residuals, self.floor, extra)
+            converged = not (unmet.any() or self._in_cluster())
             # One converged step proves little: a lone outlier may appear only in the next.
             self.complete = converged and (settled or self.width == products.size)
             settled = converged
             spent = products.count + self.width * (2 if self.minibatch else 1)
-            if self.complete or spent > max_matvecs:
+            if self.complete or spent > self.goal.max_matvecs:
                 return
             anchor = self.rows
             self._advance(images, 1.0)
@@ -72,10 +84,11 @@ class Power:
             if not settled:
                 yield
 
-    def _crowded(self) -> bool:
+    def _in_cluster(self) -> bool:
         starts = (self.products.normal(i) for i in range(self.width))
         overlaps = np.sqrt(np.mean([host(self.rows[: self.k] @ x) ** 2 for x in starts], axis=0))
-        return bool(hides_more(overlaps, self.residuals, self.tol * self.scale, self.floor).any())
+        goals = self.goal.residuals(self.values[: self.k], self.floor)
+        return bool(may_hide_outlier(overlaps, self.residuals, goals, self.floor).any())
 
     def _rayleigh_ritz(self) -> Array:
         """Turn the rows into Ritz vectors, best first, and return their products."""
@@ -88,7 +101,8 @@ class Power:
         errors = images[:k] - products.array(self.values[:k, None]) * self.rows[:k]
         self.residuals = row_norms(products.xp, errors)
         self.scale = max(self.scale, float(np.abs(self.values).max()))
-        # A guard that mixes both ends of the unwanted values shows them by its residual.
+        # If the last guard mixes both ends of the unwanted eigenvalues, its residual is about half
+        # their distance.
         spread = norm(products.xp, images[-1] - float(self.values[-1]) * self.rows[-1])
         mixed = spread > scores[-1] - self.far_end
         self.far_end = min(self.far_end, float(scores[-1]) - (spread if mixed else 0.0))
@@ -98,9 +112,9 @@ class Power:
         return images
 
     def _advance(self, images: Array, rate: float) -> None:
-        """One step, centred on the unwanted values so that the wanted ones dominate."""
+        """One step with A − c·I, for c among the unwanted eigenvalues, so the wanted dominate."""
         products, last = self.products, float(self.values[-1])
-        # Short of the middle, so that the guards settle at the near end of the unwanted values.
+        # c is a little past their middle, so that the guards converge to those next to the wanted.
         centre = 0.0 if len(self.sides) == 2 else 0.4 * last + 0.6 * self.sides[0] * self.far_end
         unit = self.scale or 1.0
         drag = self.momentum * ((last - centre) / unit) ** 2 / 4
@@ -114,7 +128,11 @@ class Power:
         self.rows = orthonormal.T
 
     def _epoch(self, anchor: Array, anchor_images: Array) -> None:
-        """A step per batch. A batch multiplies only what is new since the last full product."""
+        """One step per batch, with variance reduction.
+
+        `anchor_images` are the exact products of the rows `anchor`. A batch multiplies only the
+        part of each row that is orthogonal to them.
+        """
         for seen, batch in enumerate(self.products.operator._minibatches(), 1):
             self.batches = max(self.batches, seen)  # their noise adds up like a random walk
             overlap = self.rows @ anchor.T

@@ -12,13 +12,13 @@ from camber.base.progress import progress_bar
 from camber.linalg.arrays import (
     convert,
     detached,
-    epsilon,
     finite_scalar,
     itemsize,
     to_numpy,
     working_dtype,
 )
 from camber.linalg.dense import to_operator
+from camber.linalg.derivatives import is_tracked, refusing_gradient, require_not_traced
 from camber.linalg.layout import Array
 from camber.linalg.operator import Operator
 
@@ -27,6 +27,7 @@ from camber.linalg.operator import Operator
 _DEFAULT_BUDGET = 2**32
 _CHUNK_BYTES = 2**27
 _CHUNK_VECTORS = 32
+_DEFAULT_TOLERANCES = ((1e-12, 1e-8), (1e-6, 1e-4), (2**-7, 2e-2))  # by the largest product_eps
 _SIGNS_OF_BYTES = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1) * 2.0 - 1
 _PRIVATE_STREAM = 0x63616D62  # keeps probes apart from what a user draws with the same seed
 
@@ -39,11 +40,12 @@ class Products:
 
     Attributes:
         count: The products so far.
-        rounding: The relative precision of a product.
+        tracked: Whether a product has required grad. The operator then depends on tensors that
+            do, and the result of the algorithm must be connected to them.
     """
 
     def __init__(self, A: Any, label: str, *, seed: int = 0, symmetric: bool = True) -> None:
-        A = to_operator(A)
+        A = to_operator(A, differentiable=True)
         self.operator: Operator = A
         if A.shape[0] != A.shape[1] or A.shape[0] == 0:
             raise InvalidArgument(
@@ -61,15 +63,26 @@ class Products:
         self.device: Any = A.device
         self.size: int = A.shape[0]
         self.dtype: Any = working_dtype(A.xp, A.dtype)
-        self.rounding: float = epsilon(A.xp, A.dtype)
+        self.tracked: bool = False
         self.vector_bytes: int = self.size * itemsize(self.dtype)
         self.width: int = max(1, min(_CHUNK_VECTORS, _CHUNK_BYTES // self.vector_bytes))
         self.label: str = label
         self.seed: int = int(seed)
         self.count: int = 0
         self.expected: int | None = None
-        self._held_bytes: int = 0
+        self.held_vectors: int = 0
         self._bar: Any = progress_bar(False, label, None, "product")
+
+    @property
+    def rounding(self) -> float:
+        """The relative rounding error of a product. It may rise with the first product."""
+        return self.operator.product_eps
+
+    @property
+    def default_tolerance(self) -> float:
+        rounding = self.rounding
+        coarsest = min(2.5 * rounding, 0.5)
+        return next((tol for limit, tol in _DEFAULT_TOLERANCES if rounding <= limit), coarsest)
 
     def __enter__(self) -> "Products":
         self._bar = progress_bar(self.operator._progress, self.label, self.expected, "product")
@@ -80,7 +93,7 @@ class Products:
         self._bar.__exit__(*exception)
 
     def __call__(self, rows: Array) -> Array:
-        """The product with a (P,) vector, or with each row of a (k, P) array."""
+        """The product with a (P,) vector, or with each row of a (k, P) array, detached."""
         product = self.uncounted(self.operator, rows)
         self.add(1 if rows.ndim == 1 else rows.shape[0])
         return product
@@ -90,8 +103,10 @@ class Products:
         self._bar.update(count)
 
     def uncounted(self, operator: Operator, rows: Array) -> Array:
-        with claiming(self._held_bytes):
+        with claiming(self.held_vectors * self.vector_bytes):
             product = operator @ rows if rows.ndim == 1 else (operator @ rows.T).T
+        require_not_traced(self.label, product)
+        self.tracked = self.tracked or is_tracked(product)
         product = self.array(detached(product))
         if not math.isfinite(float(self.xp.sum(product))):
             raise CamberError(
@@ -99,6 +114,21 @@ class Products:
                 "model and the data, or use a wider dtype if it overflows."
             )
         return product
+
+    def with_graph(self, rows: Array) -> Array:
+        """The product with each row of a (k, P) array, with its autograd graph."""
+        self.add(rows.shape[0])
+        return self.array((self.operator @ rows.T).T)
+
+    def not_differentiable(self, value: Array, advice: str) -> Array:
+        """A result whose backward pass raises, if the operator depends on tracked tensors.
+
+        A detached result would silently add nothing to the gradient of a larger loss.
+        """
+        if not self.tracked:
+            return value
+        message = f"This result of {self.label} is not differentiable in the matrix. {advice}"
+        return refusing_gradient(value, self.operator @ self.normal(0), message)
 
     def array(self, values: Any) -> Array:
         """Numbers or an array of any library, in the working type and on the device."""
@@ -115,19 +145,11 @@ class Products:
     def signs(self, indices: range) -> Array:
         """A row of random signs for each index, which depends on the seed and that index alone."""
         draws = [self._generator(index).bytes((self.size + 7) // 8) for index in indices]
-        # Bytes travel to the device and are unpacked there, or a GPU would wait for its probes.
+        # Packed bits are sent to the device and unpacked there: sending floats would stall a GPU.
         xp, packed = self.xp, np.frombuffer(b"".join(draws), dtype=np.uint8)
         rows = xp.astype(convert(packed, xp, xp.uint8, self.device), xp.int32)
         signs = xp.take(self.array(_SIGNS_OF_BYTES), rows, axis=0)
         return xp.reshape(signs, (len(draws), -1))[:, : self.size]
-
-    def tolerance(self, tol: float | None) -> float:
-        """`tol`, checked, or the default for the operator's precision."""
-        if tol is None:
-            return {8: 1e-8, 4: 1e-4}.get(itemsize(self.operator.dtype), 2e-2)
-        if not 0 <= (tol := finite_scalar("tol", tol)) < 1:
-            raise InvalidArgument(f"tol is relative, so it must be in [0, 1), not {tol}.")
-        return tol
 
     @property
     def affordable(self) -> int:
@@ -135,19 +157,25 @@ class Products:
         return (self.operator._memory or _DEFAULT_BUDGET) // self.vector_bytes
 
     def require_room(self, vectors: int, alternative: str) -> None:
-        """Refuses so many vectors, or has the operator leave room for them."""
-        self._held_bytes = vectors * self.vector_bytes
+        """Reserves memory for so many vectors, out of the operator's budget, or refuses."""
+        self.held_vectors = vectors
         require_fit(
             f"{self.label}, with {vectors:,} vectors of {self.size:,} entries,",
-            self._held_bytes,
+            vectors * self.vector_bytes,
             alternative,
             device=self.device,
             budget=self.operator._memory,
         )
 
 
+def checked_tolerance(tol: float | None) -> float | None:
+    if tol is not None and not 0 <= (tol := finite_scalar("tol", tol)) < 1:
+        raise InvalidArgument(f"tol is relative, so it must be in [0, 1), not {tol}.")
+    return tol
+
+
 def host(array: Array) -> np.ndarray:
-    """A small array in float64, where the scalar work is done."""
+    """A small array as NumPy float64, in which the algorithms do their scalar work."""
     return to_numpy(array).astype(np.float64)
 
 

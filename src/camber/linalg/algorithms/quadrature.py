@@ -14,17 +14,22 @@ from camber.base.float32 import at_full_precision
 from camber.linalg.algorithms.basis import Basis
 from camber.linalg.algorithms.estimators import widening
 from camber.linalg.algorithms.products import Products, dot, host, norm
-from camber.linalg.arrays import detached, finite_scalar
+from camber.linalg.derivatives import Scalar, constant, is_tracked, scalar, with_gradient_of
 from camber.linalg.layout import Array
 from camber.linalg.results import Density, Estimate
 
 _WORK_VECTORS = 5
 _LARGEST_DENSE = 4096
-_SETTLED = 1e-4  # of P · residual², which bounds what more steps could change in a log-determinant
+_DEFAULT_STEPS = (100, 400, 1600)  # tried in turn, until the bias is below the sampling error
+_SETTLED = 1e-4  # a probe stops at this P · residual², which bounds what more steps could change
 
 
 class _Chain:
-    """The Lanczos recurrence of one probe, and the Gauss quadrature that it defines."""
+    """The Lanczos recurrence of one probe, and the Gauss quadrature that it defines.
+
+    Args:
+        kept: How many Lanczos vectors to store for reorthogonalisation: all of them, or 0.
+    """
 
     def __init__(self, products: Products, start: Array, kept: int) -> None:
         self.products, self.current = products, start / math.sqrt(products.size)
@@ -43,7 +48,9 @@ class _Chain:
             self.basis.append(self.current)
             following = self.basis.project_out(following)
         beta = norm(xp, following)
-        scale = max(map(abs, self.alphas + self.betas))
+        # What is left is judged against this product, not against ‖A‖: below a large outlier, the
+        # whole rest of the spectrum would pass for rounding.
+        scale = math.hypot(self.alphas[-1], self.betas[-1])
         self.betas.append(beta)
         self.exhausted = beta <= min(8 * self.products.rounding, 1e-5) * scale
         if not self.exhausted:
@@ -59,7 +66,7 @@ class _Chain:
         return nodes, vectors[0] ** 2
 
     def residual(self, damping: float) -> float:
-        """What conjugate gradients would leave of the probe, or infinity where they would fail."""
+        """The residual of conjugate gradients on the probe; infinity at curvature ≤ 0."""
         pivot, residual = math.inf, 1.0
         for alpha, before, after in zip(self.alphas, self.betas, self.betas[1:], strict=False):
             pivot = alpha + damping - before**2 / pivot
@@ -72,17 +79,17 @@ class _Chain:
 def _chains(
     products: Products, probes: int, steps: int, finished: Callable[[_Chain], bool]
 ) -> list[_Chain]:
-    """Run the probes, as many side by side as the budget holds, as they then share the data.
+    """Run the probes. As many as fit in memory run together, and share each pass over the data.
 
-    Where even one basis exceeds the budget, none is kept. The recurrence then repeats converged
-    nodes, but the copies share one weight and the quadrature stays right (Knizhnerman 1996).
+    If the Lanczos vectors of one probe do not fit, they are not stored or reorthogonalised. An
+    eigenvalue may then appear several times, and its copies share its weight (Knizhnerman 1996).
     """
     steps = min(steps, products.size)
     kept = steps if steps + _WORK_VECTORS <= products.affordable else 0
     each = kept + _WORK_VECTORS
     group = max(1, min(probes, products.width, products.affordable // (4 * each)))
     products.require_room(group * each, "Lower steps, or the memory budget.")
-    products.expected, done = probes * steps, []
+    products.expected, done = products.count + probes * steps, []
     with products:
         for first in range(0, probes, group):
             indices = range(first, min(first + group, probes))
@@ -114,14 +121,16 @@ def density(A: Any, probes: int = 8, steps: int = 64, *, seed: int = 0) -> Densi
     rules = [chain.rule() for chain in _chains(products, probes, steps, lambda chain: False)]
     nodes, weights = (np.concatenate(part) for part in zip(*rules, strict=True))
     order = np.argsort(nodes)
-    return Density(
-        products.array(nodes[order]), products.array(weights[order] / probes), products.count
+    nodes, weights = (
+        products.not_differentiable(products.array(part[order]), "Detach it.")
+        for part in (nodes, weights / probes)
     )
+    return Density(nodes, weights, products.count)
 
 
 @at_full_precision
 def logdet(
-    A: Any, probes: int = 20, steps: int = 100, *, damping: float = 0, seed: int = 0
+    A: Any, probes: int = 20, steps: int | None = None, *, damping: Scalar = 0, seed: int = 0
 ) -> Estimate:
     """log det(A + damping · I), with its standard error. That sum must be positive definite.
 
@@ -131,7 +140,8 @@ def logdet(
         A: An operator or a dense matrix.
         probes: Random vectors.
         steps: The most products for each. A probe stops once more would change nothing.
-        damping: Added to the diagonal.
+            Default: 100, raised up to 1600 while that leaves a bias above the sampling error.
+        damping: Added to the diagonal. The result is differentiable in it.
         seed: Fixes the probes.
 
     Warns:
@@ -139,54 +149,88 @@ def logdet(
     """
     products = Products(A, "logdet", seed=seed)
     require_count("probes", probes)
-    require_count("steps", steps)
-    damping, size = finite_scalar("damping", damping), products.size
-    if hasattr(products.operator, "logdet"):
-        return Estimate(products.array(products.operator.logdet(damping)), products.array(0.0), 0)
+    require_count("steps", steps, optional=True)
+    operator, size = products.operator, products.size
+    damping = scalar("damping", damping, products.xp, products.dtype, products.device)
+    if hasattr(operator, "logdet"):
+        return Estimate(products.array(operator.logdet(damping)), products.array(0.0), 0)
+    attempts = _DEFAULT_STEPS if steps is None else (steps,)
+    if size <= min(probes * attempts[0], _LARGEST_DENSE, products.affordable):
+        return Estimate(_exact_logdet(products, damping), products.array(0.0), size)
 
-    def logarithms(nodes: np.ndarray) -> np.ndarray:
-        least = nodes.min() + damping
-        noise = 2 * products.rounding + len(nodes) * np.finfo(float).eps  # and the eigensolver's
-        if least <= noise * np.abs(nodes).max():
-            raise CamberError(
-                f"logdet needs a positive definite matrix, but with damping={damping:g} this one "
-                f"has an eigenvalue of {least:.3g} or less, which is negative or lost in "
-                "rounding. Raise damping, or use the GGN in place of the Hessian."
-            )
-        return np.log(nodes + damping)
+    shift = float(constant(damping))
+    for steps in attempts:
+        chains, mean, error, bias = _sampled_logdet(products, probes, steps, shift)
+        if bias <= max(error, _SETTLED):
+            break
+    else:
+        warn(
+            f"logdet is too high: it still fell by {bias:.3g} over the last half of its {steps} "
+            "steps. Raise steps or damping.",
+            ConvergenceWarning,
+        )
+    value = products.array(mean)
+    if is_tracked(damping):  # the nodes and weights do not depend on it
+        rules = [map(products.array, chain.rule()) for chain in chains]
+        sums = (products.xp.sum(w * products.xp.log(nodes + damping)) for nodes, w in rules)
+        value = with_gradient_of(value, size / probes * sum(sums))
+    advice = "It is in `damping=`, and for a Kronecker operator. Or detach it."
+    error = math.hypot(error, bias, _SETTLED, size * products.rounding)
+    return Estimate(
+        products.not_differentiable(value, advice), products.array(error), products.count
+    )
+
+
+def _logarithms(products: Products, nodes: np.ndarray, damping: float) -> np.ndarray:
+    least = nodes.min() + damping
+    noise = 2 * products.rounding + len(nodes) * np.finfo(float).eps  # and the eigensolver's
+    if least <= noise * np.abs(nodes).max():
+        raise CamberError(
+            f"logdet needs a positive definite matrix, but with damping={damping:g} this one "
+            f"has an eigenvalue of {least:.3g} or less, which is negative or lost in "
+            "rounding. Raise damping, or use the GGN in place of the Hessian."
+        )
+    return np.log(nodes + damping)
+
+
+def _exact_logdet(products: Products, damping: Scalar) -> Array:
+    xp, dense = products.xp, products.array(products.operator.to_dense())
+    matrix = host(constant(dense))
+    if not np.isfinite(matrix).all():
+        raise CamberError(f"{products.operator!r} holds NaN or infinity. Look at its source.")
+    eigenvalues = np.linalg.eigvalsh((matrix + matrix.T) / 2)
+    value = products.array(_logarithms(products, eigenvalues, float(constant(damping))).sum())
+    if is_tracked(dense):
+        identity = xp.eye(products.size, dtype=products.dtype, device=products.device)
+        return with_gradient_of(value, xp.linalg.slogdet(dense + damping * identity)[1])
+    if is_tracked(damping):
+        return with_gradient_of(value, xp.sum(xp.log(products.array(eigenvalues) + damping)))
+    return value
+
+
+def _sampled_logdet(
+    products: Products, probes: int, steps: int, damping: float
+) -> tuple[list[_Chain], float, float, float]:
+    """The probes' recurrences, their mean, its standard error, and an estimate of its bias."""
 
     def integral(chain: _Chain, steps: int | None = None) -> float:
         nodes, weights = chain.rule(steps)
-        return size * float(weights @ logarithms(nodes))
+        return products.size * float(weights @ _logarithms(products, nodes, damping))
 
     def settled(chain: _Chain) -> bool:
         residual = chain.residual(damping)
         if math.isinf(residual):
-            integral(chain)  # which refuses
-        return chain.exhausted or size * residual**2 <= _SETTLED
+            integral(chain)  # this raises, as the matrix is not positive definite
+        return chain.exhausted or products.size * residual**2 <= _SETTLED
 
-    def drift(chain: _Chain, value: float) -> float:
-        """The change over the last quarter of the steps, which shows how far off the limit is."""
+    def bias(chain: _Chain, value: float) -> float:
+        """The change over the last half of the steps. It bounds a bias that falls as 1 / steps."""
+        taken = len(chain.alphas)
         if settled(chain):
             return 0.0
-        return abs(integral(chain, 3 * steps // 4) - value) if steps > 1 else math.inf
-
-    if size <= min(probes * steps, _LARGEST_DENSE, products.affordable):
-        matrix = host(detached(products.operator.to_dense()))
-        if not np.isfinite(matrix).all():
-            raise CamberError(f"{products.operator!r} holds NaN or infinity. Look at its source.")
-        value = logarithms(np.linalg.eigvalsh((matrix + matrix.T) / 2)).sum()
-        return Estimate(products.array(value), products.array(0.0), size)
+        return abs(integral(chain, taken // 2) - value) if taken > 1 else math.inf
 
     chains = _chains(products, probes, steps, settled)
     samples = np.array([integral(chain) for chain in chains])
     error = widening(probes) * samples.std(ddof=1) / math.sqrt(probes) if probes > 1 else math.inf
-    bias = float(np.mean(list(map(drift, chains, samples))))
-    if bias > max(error, _SETTLED):
-        warn(
-            f"logdet is too high: it still fell by {bias:.3g} over the last quarter of its {steps} "
-            "steps. Raise steps or damping.",
-            ConvergenceWarning,
-        )
-    error = math.hypot(error, bias, _SETTLED, size * products.rounding)
-    return Estimate(products.array(samples.mean()), products.array(error), products.count)
+    return chains, samples.mean(), error, float(np.mean(list(map(bias, chains, samples))))

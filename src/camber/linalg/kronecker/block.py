@@ -4,12 +4,14 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from array_api_compat import array_namespace
 
 from camber.base.errors import CamberError, InvalidArgument
 from camber.base.float32 import at_full_precision
+from camber.linalg.derivatives import Scalar, constant
 from camber.linalg.kronecker.factor import Factor, multiply
 from camber.linalg.kronecker.root import Root
 from camber.linalg.layout import Array
@@ -32,7 +34,10 @@ class Run:
 
 @dataclass(frozen=True)
 class Arrangement:
-    """A run is reshaped to `shape` and permuted by `order` before it is read as (G, O, I)."""
+    """How the entries of a weight that is not stored as (G, O, I) are brought into that shape.
+
+    They are reshaped to `shape`, and their axes are permuted by `order`.
+    """
 
     shape: tuple[int, ...]
     order: tuple[int, ...]
@@ -59,9 +64,9 @@ class KroneckerBlock:
 
     Args:
         run: The entries of the weight.
-        output_factor: B, of shape (G, O, O), or its diagonal (G, O), or its root.
+        output_factor: B, of shape (G, O, O), or its diagonal (G, O), or a low-rank `Root`.
         input_factor: A likewise, for I. With `None` the block is B.
-        arrangement: How the run becomes (G, O, I). Default: a plain reshape.
+        arrangement: How the weight's entries become (G, O, I). Default: a plain reshape.
         bias: Entries that form the last of the I columns.
     """
 
@@ -77,8 +82,7 @@ class KroneckerBlock:
         self.run, self.arrangement, self.bias = run, arrangement, bias
         self.output = Factor(output_factor)
         self.input = None if input_factor is None else Factor(input_factor)
-        self.eigenvalues: Array | None = None  # (G, O, I), in place of the factors' products
-        self.xp = self.output.xp
+        self.eigenvalues: Array | None = None  # (G, O, I), if refitted as in EKFAC
         groups, rows, columns = self.shape
         if (
             run.length != groups * rows * (columns - (bias is not None))
@@ -88,6 +92,10 @@ class KroneckerBlock:
         ):
             shapes = " and ".join(str(tuple(side.held.shape)) for side in self.sides)
             raise InvalidArgument(f"Factors of shape {shapes} do not fit the entries {self.runs}.")
+
+    @property
+    def xp(self) -> Any:
+        return self.output.xp
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -220,9 +228,9 @@ class KroneckerBlock:
         )
         return _sandwich(left, self.spectrum(), right)
 
-    def is_singular(self, damping: Any) -> bool:
+    def is_singular(self, damping: Scalar) -> bool:
         """Whether the damped block has an eigenvalue that rounding cannot tell from zero."""
-        xp = self.xp
+        xp, damping = self.xp, constant(damping)
         if self.eigenvalues is None:
             if damping == 0:
                 return any(side.is_singular() for side in self.sides)
@@ -232,17 +240,18 @@ class KroneckerBlock:
         size = xp.max(xp.abs(values), axis=(-2, -1), keepdims=True) if damping == 0 else damping
         return bool(xp.any(xp.abs(values + damping) <= noise * size))
 
-    def inverse(self, damping: Any, factored: bool) -> MatrixMap:
-        """The product with the damped block's inverse."""
+    def inverse(self, damping: Scalar, factored: bool) -> MatrixMap:
+        """A function that multiplies by the damped block's inverse. It can be pickled."""
         if factored and self.eigenvalues is None:
             return self._factored_inverse(damping)
         if self.is_singular(damping):
             raise self._singular(damping)
-        return lambda matrices: self.from_eigenbasis(
-            self.to_eigenbasis(matrices) / (self.spectrum() + damping)
-        )
+        return partial(self._solve, damping)
 
-    def _factored_inverse(self, damping: Any) -> MatrixMap:
+    def _solve(self, damping: Scalar, matrices: Array) -> Array:
+        return self.from_eigenbasis(self.to_eigenbasis(matrices) / (self.spectrum() + damping))
+
+    def _factored_inverse(self, damping: Scalar) -> MatrixMap:
         xp = self.xp
         means = [xp.mean(xp.abs(side.diagonal), axis=-1, keepdims=True) for side in self.sides]
         ones = xp.ones_like(means[0])
@@ -257,28 +266,32 @@ class KroneckerBlock:
         if any(inverse is None for inverse in inverses):
             raise self._singular(damping)
         left, right = [*inverses, None][:2]
-        return lambda matrices: _sandwich(left, matrices, right)
+        return partial(_sandwich, left, right=right)
 
-    def _singular(self, damping: Any) -> CamberError:
+    def _singular(self, damping: Scalar) -> CamberError:
         return CamberError(
-            f"With damping={damping} the block of {self.run.name} is singular, within the "
-            "precision of its factors. Use a larger damping."
+            f"With damping={constant(damping)} the block of {self.run.name} is singular, within "
+            "the precision of its factors. Use a larger damping."
         )
 
-    def positive_spectrum(self, damping: Any) -> Array:
-        """The damped (G, O, I) eigenvalues, where the damped block is positive definite."""
+    def positive_spectrum(self, damping: Scalar) -> Array:
+        """The damped (G, O, I) eigenvalues. It raises unless they are all positive."""
         if self.is_singular(damping):
             raise self._singular(damping)
         values = self.spectrum() + damping
         if not self.xp.all(values > 0):
+            least = float(self.xp.min(constant(self.spectrum())))
             raise CamberError(
-                f"With damping={damping} the block of {self.run.name} is not positive definite. "
-                f"Use a damping above {-float(self.xp.min(self.spectrum())):.3g}."
+                f"With damping={constant(damping)} the block of {self.run.name} is not positive "
+                f"definite. Use a damping above {-least:.3g}."
             )
         return values
 
     def without_partner(self, run: Run) -> "KroneckerBlock | None":
-        """The part for the weight or the bias of a joint block; `None` if it has no such form."""
+        """Of a block that holds a weight and its bias, the submatrix for one of the two.
+
+        Returns `None` for refitted eigenvalues, as that submatrix is then no Kronecker product.
+        """
         assert self.input is not None
         if self.eigenvalues is not None:
             return None
@@ -289,4 +302,5 @@ class KroneckerBlock:
 
 
 def _sandwich(left: Array | None, matrices: Array, right: Array | None) -> Array:
+    """left · matrices · rightᵀ, where `None` is the identity."""
     return multiply(left, multiply(right, matrices, -1), -2)

@@ -1,4 +1,4 @@
-"""One side of a Kronecker product, for G groups at once."""
+"""One of the two factors of a Kronecker product, for G groups at once."""
 
 import math
 import sys
@@ -11,6 +11,15 @@ from array_api_compat import array_namespace, device
 
 from camber.base.errors import CamberError, InvalidArgument
 from camber.base.float32 import at_full_precision
+from camber.linalg.derivatives import (
+    Scalar,
+    constant,
+    first_order_only,
+    is_tracked,
+    refusing_gradient,
+    require_not_traced,
+    with_gradient_of,
+)
 from camber.linalg.kronecker.root import Eigen, Root
 from camber.linalg.layout import Array
 
@@ -29,13 +38,13 @@ def multiply(side: Array | None, matrices: Array, axis: int) -> Array:
 
 
 @contextmanager
-def _lasting() -> Iterator[None]:
-    """What is cached may serve autograd later, so it is not made in PyTorch's inference mode."""
+def _for_cache() -> Iterator[None]:
+    """Computes a cached value so that autograd can use it later, whichever mode is on now."""
     torch = sys.modules.get("torch")
     with ExitStack() as stack:
-        if torch and torch.is_inference_mode_enabled():
+        if torch:
             stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.no_grad())
+            stack.enter_context(torch.enable_grad())
         yield
 
 
@@ -43,12 +52,12 @@ class Factor:
     """Symmetric matrices (G, n, n) or their diagonals (G, n), decomposed at most once.
 
     Args:
-        values: The entries, or a root.
-        multiple_of: A factor and a number whose product this is, to share its decomposition.
+        values: The entries, or a low-rank `Root`.
+        multiple_of: (F, c) if this factor is c · F. It then reuses the decomposition of F.
     """
 
     def __init__(
-        self, values: Array | Root, multiple_of: "tuple[Factor, float] | None" = None
+        self, values: Array | Root, multiple_of: "tuple[Factor, Scalar] | None" = None
     ) -> None:
         self._root = None
         if isinstance(values, Root):
@@ -59,44 +68,56 @@ class Factor:
             raise InvalidArgument(
                 f"A Kronecker factor has shape (G, n, n) or (G, n), not {tuple(values.shape)}."
             )
-        self.xp: Any = array_namespace(self.held)
         self.groups, self.width = self.held.shape[0], self.held.shape[-1]
         self.is_diagonal = self.held.ndim == 2
         self._multiple_of = multiple_of
 
     @cached_property
+    def xp(self) -> Any:
+        return array_namespace(self.held)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "xp"}  # a module
+
+    @cached_property
     @at_full_precision
     def array(self) -> Array:
-        """The entries, to be handed out. Their reader may write to them."""
+        """The entries, as users get them. They are kept, since a user may write to them."""
         assert self._root is not None
-        with _lasting():
+        with _for_cache():
             return self._root.entries()
 
     @property
     def thin(self) -> Root | None:
-        """The root, until the entries are handed out."""
+        """The low-rank root, or `None` once `array` exists and may have been changed."""
         return None if "array" in vars(self) else self._root
 
     @at_full_precision
     def unchanged_root(self) -> Root | None:
-        """The root, also after that if the entries still equal it. It decides the eigenvectors."""
+        """The low-rank root, unless `array` has been changed since it was computed from it.
+
+        Decomposing the root whenever possible gives the same eigenvectors, and so the same
+        samples, whether or not the user has looked at the entries.
+        """
         root = self._root
         is_valid = root is None or self.thin or self.xp.all(root.entries() == self.array)
         return root if is_valid else None
 
     def entries(self) -> Array:
-        """`array`, for a reader that neither keeps nor changes it."""
+        """The entries for reading only. Unlike `array`, this keeps a low-rank factor small."""
         return thin.entries() if (thin := self.thin) else self.array
 
     @property
     def held(self) -> Array:
-        """The root's rows, or else the entries."""
+        """The array that is stored: the rows of the low-rank root, or else the entries."""
         return thin.rows if (thin := self.thin) else self.array
 
     @property
     def identity(self) -> tuple[int, float | None]:
-        """The same for factors that were given the same values."""
-        return (id(thin.rows), thin.weight) if (thin := self.thin) else (id(self.array), None)
+        """A key that is equal for two factors that were given the same array or root."""
+        if thin := self.thin:
+            return id(thin.rows), thin.weight if isinstance(thin.weight, float) else id(thin.weight)
+        return id(self.array), None
 
     @property
     def noise(self) -> float:
@@ -113,7 +134,7 @@ class Factor:
         return self.array if self.is_diagonal else self.xp.linalg.diagonal(self.array)
 
     def steps(self) -> tuple[Array, Array | None]:
-        """What to `multiply` by, first and second. Only a root has a second step."""
+        """The matrices to `multiply` by in turn: R and then Rᵀ for a root, else the entries."""
         if thin := self.thin:
             return thin.weight * thin.rows, thin.rows.mT
         return self.array, None
@@ -121,7 +142,7 @@ class Factor:
     @cached_property
     def eigen(self) -> Eigen:
         """Eigenvalues (G, n) and eigenvectors (G, n, n), which are `None` for a diagonal."""
-        with _lasting():
+        with _for_cache():
             return self._eigen()
 
     def _eigen(self) -> Eigen:
@@ -135,6 +156,8 @@ class Factor:
                 "A Kronecker factor holds NaN or infinity. Check the parameters and the data "
                 "from which it was computed."
             )
+        if not self.is_diagonal and is_tracked(self.held):
+            return self._tracked_eigen()
         if root := self.unchanged_root():
             return root.eigen(lambda small: Factor(small).eigen)
         if self.is_diagonal:
@@ -145,13 +168,31 @@ class Factor:
         floor = -noise * xp.max(xp.abs(values), axis=-1, keepdims=True)
         return xp.where((values < 0) & (values >= floor), xp.zeros_like(values), values), vectors
 
+    def _tracked_eigen(self) -> Eigen:
+        """The decomposition of entries that require grad, as after a tensor `decay`.
+
+        Autograd's rule for eigenvectors divides by differences of eigenvalues, and most factors
+        have repeated ones. So only the eigenvalues get a gradient.
+        """
+        entries = self.entries()
+        require_not_traced("The decomposition of a Kronecker factor", entries)
+        values, vectors = Factor(constant(entries)).eigen
+        quotients = self.xp.sum(vectors * (entries @ vectors), axis=-2)
+        values = first_order_only(with_gradient_of(values, quotients), "A factor's eigenvalue")
+        message = (
+            "This result uses the eigenvectors of a Kronecker factor that requires grad, and they "
+            "have no stable derivative. Use camber.solve(K, v, damping=...), or detach `decay`."
+        )
+        return values, refusing_gradient(vectors, entries, message)
+
     def _decompose(self) -> tuple[Array, Array]:
         xp = self.xp
         size = xp.max(xp.abs(self.array), axis=(-2, -1), keepdims=True)
         size = xp.where(size > 0, size, xp.ones_like(size))
         unit = self.array / size
         try:
-            # Up to this width PyTorch gives a GPU's float32 to Jacobi's method, which loses digits.
+            # On a GPU, PyTorch decomposes float32 up to this width by Jacobi's method, which
+            # loses digits.
             is_jacobi = getattr(device(unit), "type", None) == "cuda" and self.width <= 512
             found = xp.linalg.eigh(xp.astype(unit, xp.float64) if is_jacobi else unit)
             values, vectors = (xp.astype(part, unit.dtype, copy=False) for part in found)
@@ -199,12 +240,12 @@ class Factor:
     def _norm(self) -> Array:
         return self.xp.linalg.matrix_norm(thin.gram() if (thin := self.thin) else self.array)
 
-    def scaled(self, scale: float) -> "Factor":
+    def scaled(self, scale: Scalar) -> "Factor":
         original, earlier = self._multiple_of or (self, 1.0)
         values = thin.scaled(scale) if (thin := self.thin) else scale * self.array
         return Factor(values, (original, earlier * scale))
 
-    def blended(self, other: "Factor", decay: float) -> "Factor":
+    def blended(self, other: "Factor", decay: Scalar) -> "Factor":
         return Factor(decay * self.entries() + (1 - decay) * other.entries())
 
     def part(self, chosen: slice) -> "Factor":

@@ -1,7 +1,7 @@
 """A block-diagonal matrix of Kronecker products: curvature that can be inverted."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -11,7 +11,8 @@ from array_api_compat import device
 from camber.base.errors import CamberError, InvalidArgument, require_count
 from camber.base.float32 import at_full_precision
 from camber.linalg.algebra import Restricted
-from camber.linalg.arrays import convert, finite_scalar, itemsize
+from camber.linalg.arrays import convert, itemsize
+from camber.linalg.derivatives import Scalar, constant
 from camber.linalg.kronecker.block import KroneckerBlock, MatrixMap, Run
 from camber.linalg.kronecker.factor import Factor
 from camber.linalg.layout import Array, Layout
@@ -22,12 +23,13 @@ class KroneckerOperator(Operator):
     """Blocks B ⊗ A along the diagonal, as `KFAC`, `KFLR`, `KFRA` and `EKFAC` return them.
 
     `c * K` and `K.block(names)` are Kronecker operators again. Factors are decomposed when that
-    is first needed, and once only, so a second damping costs little.
+    is first needed, and once only, so a second damping costs little. Results are differentiable
+    in `c`, `damping` and `decay` where those are tensors.
 
     Args:
         layout: The parameters.
-        blocks: They must cover each entry once. Blocks that were given the same array as a
-            factor share its decomposition from here on.
+        blocks: They must cover each entry once. A factor that several blocks have in common is
+            decomposed only once.
 
     Attributes:
         parts: The blocks. A parameter has one, or several if it packs several weights.
@@ -80,7 +82,7 @@ class KroneckerOperator(Operator):
         return self.parts[0].factors
 
     @at_full_precision
-    def inverse(self, damping: float = 0.0, *, factored: bool = False) -> Operator:
+    def inverse(self, damping: Scalar = 0.0, *, factored: bool = False) -> Operator:
         """(K + damping · I)⁻¹, as an operator.
 
         Args:
@@ -89,16 +91,20 @@ class KroneckerOperator(Operator):
                 Grosse (2015) do. That approximation is cheaper to build and to apply. Blocks
                 that are no product of two factors are still damped exactly.
         """
-        damping = _checked(damping)
+        damping = self._damping(damping)
         return KroneckerInverse(self, [part.inverse(damping, factored) for part in self.parts])
 
     @at_full_precision
-    def logdet(self, damping: float = 0.0) -> Array:
+    def logdet(self, damping: Scalar = 0.0) -> Array:
         """log det (K + damping · I). The damped matrix must be positive definite."""
-        xp, number = self.xp, _checked(damping)
-        # An array is added as it is, so that autograd can tune a prior precision.
-        change = damping - number
-        return sum(xp.sum(xp.log(part.positive_spectrum(number) + change)) for part in self.parts)
+        xp, damping = self.xp, self._damping(damping)
+        return sum(xp.sum(xp.log(part.positive_spectrum(damping))) for part in self.parts)
+
+    def _damping(self, damping: Any) -> Scalar:
+        damping = self._scalar("damping", damping)
+        if constant(damping) < 0:
+            raise InvalidArgument(f"damping must be at least 0, not {constant(damping)}.")
+        return damping
 
     def trace(self) -> Array:
         """The exact trace."""
@@ -111,7 +117,7 @@ class KroneckerOperator(Operator):
 
     @at_full_precision
     def sample(
-        self, damping: float = 0.0, *, count: int | None = None, seed: int | None = None
+        self, damping: Scalar = 0.0, *, count: int | None = None, seed: int | None = None
     ) -> dict[str, Array]:
         """Draws from N(0, (K + damping · I)⁻¹), as a dict from parameter name to tensor.
 
@@ -120,7 +126,7 @@ class KroneckerOperator(Operator):
             count: Make that many draws, along a new first axis. Default: one, without the axis.
             seed: Default: a new draw at each call. No global generator is used or advanced.
         """
-        damping = _checked(damping)
+        damping = self._damping(damping)
         require_count("count", count, optional=True)
         lead, generator = (() if count is None else (count,)), np.random.default_rng(seed)
         precision: Any = np.float64 if itemsize(self.dtype) == 8 else np.float32
@@ -137,14 +143,15 @@ class KroneckerOperator(Operator):
         }
 
     @at_full_precision
-    def moving_average(self, other: "KroneckerOperator", decay: float) -> "KroneckerOperator":
+    def moving_average(self, other: "KroneckerOperator", decay: Scalar) -> "KroneckerOperator":
         """A new operator with factors `decay` · these + (1 − `decay`) · the other's.
 
-        Eigenvalue-corrected blocks keep the other's eigenvectors, and average in those bases.
+        An eigenvalue-corrected block takes the eigenvectors of `other`, and its eigenvalues are
+        the average of the two blocks' diagonals in that basis.
         """
-        decay = finite_scalar("decay", decay)
-        if not 0 <= decay <= 1:
-            raise InvalidArgument(f"decay must lie between 0 and 1, not {decay}.")
+        decay = self._scalar("decay", decay)
+        if not 0 <= constant(decay) <= 1:
+            raise InvalidArgument(f"decay must lie between 0 and 1, not {constant(decay)}.")
         if not isinstance(other, KroneckerOperator) or self._structure() != other._structure():
             raise InvalidArgument(
                 "A moving average needs two Kronecker operators with the same blocks. Collect "
@@ -166,7 +173,7 @@ class KroneckerOperator(Operator):
         return self.layout, {p.run: (p.bias, p.arrangement, repr(p)) for p in self.parts}
 
     def __mul__(self, factor: Any) -> "KroneckerOperator":
-        scale = finite_scalar("The factor of an operator", factor)
+        scale = self._scalar("The factor of an operator", factor)
         scaled = cache(partial(Factor.scaled, scale=scale))
         parts = [
             part.replace(output=scaled(part.output))
@@ -180,7 +187,7 @@ class KroneckerOperator(Operator):
         return self._map([part.apply for part in self.parts], V)
 
     def _map(self, maps: Sequence[MatrixMap], V: Array) -> Array:
-        """Apply one function to each block's share of the (P, k) vectors."""
+        """Apply `maps[i]` to the entries of the (P, k) vectors that belong to block i."""
         rows = V.T
         return self._assemble(
             function(part.to_matrices(*(rows[:, self._span(run)] for run in part.runs)))
@@ -229,7 +236,7 @@ class KroneckerOperator(Operator):
 
 
 class KroneckerInverse(Operator):
-    """The inverse of a damped Kronecker operator."""
+    """The inverse of a damped Kronecker operator, given the inverse of each of its blocks."""
 
     def __init__(self, operand: KroneckerOperator, maps: Sequence[MatrixMap]) -> None:
         super().__init__(
@@ -240,14 +247,14 @@ class KroneckerInverse(Operator):
             symmetric=True,
             rows=operand.layout,
         )
-        self._product: Callable[[Array], Array] = partial(operand._map, maps)
+        self._operand, self._maps = operand, maps
 
     def _matmat(self, V: Array) -> Array:
-        return self._product(V)
+        return self._operand._map(self._maps, V)
 
 
 class CorrectedPart(Restricted):
-    """A weight or a bias that was cut out of its joint, eigenvalue-corrected block."""
+    """The submatrix for the weight or the bias alone, of an EKFAC block that holds both."""
 
     kind = "eigenvalue-corrected"
 
@@ -259,20 +266,13 @@ class CorrectedPart(Restricted):
         )
 
 
-def _checked(damping: object) -> float:
-    number = finite_scalar("damping", damping)
-    if number < 0:
-        raise InvalidArgument(f"damping must be at least 0, not {number}.")
-    return number
-
-
 def _require_tiling(layout: Layout, runs: list[Run]) -> None:
     if not runs:
         raise InvalidArgument("A Kronecker operator needs at least one block.")
     covered = dict.fromkeys(layout.shapes, 0)
     for run in sorted(runs, key=lambda run: (run.start, run.stop)):
         if covered.get(run.name) != run.start:
-            raise InvalidArgument(f"{run} is no parameter's, leaves a gap, or overlaps another.")
+            raise InvalidArgument(f"{run} is in no parameter, leaves a gap, or overlaps another.")
         covered[run.name] = run.stop
     for name, shape in layout.shapes.items():
         if covered[name] != math.prod(shape):

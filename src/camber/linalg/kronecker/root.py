@@ -1,4 +1,4 @@
-"""A Kronecker factor of low rank, held as the rows that it is the sum over."""
+"""A Kronecker factor of low rank, stored as R in place of RᵀR."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -7,6 +7,7 @@ from typing import Any, Self
 from array_api_compat import array_namespace, device
 
 from camber.base.errors import InvalidArgument
+from camber.linalg.derivatives import Scalar
 from camber.linalg.layout import Array
 
 Eigen = tuple[Array, Any]
@@ -16,11 +17,11 @@ Eigen = tuple[Array, Any]
 class Root:
     """The (G, n, n) matrices `weight` · RᵀR, for (G, r, n) `rows` R with 0 < r ≤ n / 2.
 
-    Products, the decomposition and the inverse all take less from R than from the entries.
+    Products, the decomposition and the inverse are all cheaper from R than from the entries.
     """
 
     rows: Array
-    weight: float = 1.0
+    weight: Scalar = 1.0
 
     def __post_init__(self) -> None:
         if self.rows.ndim != 3 or not self.is_thin(*self.rows.shape[1:]):
@@ -34,7 +35,7 @@ class Root:
     def xp(self) -> Any:
         return array_namespace(self.rows)
 
-    def scaled(self, scale: float) -> Self:
+    def scaled(self, scale: Scalar) -> Self:
         return replace(self, weight=scale * self.weight)
 
     def entries(self) -> Array:
@@ -45,7 +46,7 @@ class Root:
         return self.weight * self.xp.sum(self.rows * self.rows, axis=1)
 
     def gram(self) -> Array:
-        """The (G, r, r) matrices with the same eigenvalues, but for zeros."""
+        """The (G, r, r) matrices `weight` · RRᵀ, which have the same nonzero eigenvalues."""
         return self.weight * (self.rows @ self.rows.mT)
 
     def eigen(self, decompose: Callable[[Array], Eigen]) -> Eigen:
