@@ -167,7 +167,7 @@ def test_a_truncated_file_is_refused(path, kept):
     [
         (None, "did not write"),
         ({"format": "pt"}, "did not write"),
-        ({"format": "camber", "version": "3"}, "newer"),
+        ({"format": "camber", "version": "4"}, "newer"),
         ({"format": "camber", "version": "1", "content": "{"}, "damaged"),
         ({"format": "camber", "version": "1", "content": json.dumps({"type": "novel"})}, "novel"),
     ],

@@ -1,26 +1,29 @@
 """Nested values in a safetensors file. Nothing in a file is ever executed.
 
 The arrays are the file's tensors. Its metadata holds `format` ("camber"), `version`, and
-`content`: a JSON tree that says how the arrays and plain values fit together.
+`content`: a JSON tree that says how the arrays and plain values fit together. A tree too long
+for the metadata is stored as a tensor of bytes named `content`.
 """
 
 import json
 import math
 import os
-import uuid
 from collections.abc import Callable, Mapping
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from array_api_compat import is_jax_array, is_torch_array
 from safetensors import SafetensorError, safe_open
 
 from camber.base.errors import CamberError, InvalidArgument
+from camber.base.files import replace_file
 
-VERSION = 2
+VERSION = 3
+
+_LONGEST_TREE = 2**24  # in the metadata: safetensors refuses a header of more than 100 MB
 
 _CODES = {
     "float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "bool": "BOOL",
@@ -42,44 +45,66 @@ def write(
     path: str | os.PathLike[str], value: Any, codecs: Mapping[str, Codec] | None = None
 ) -> None:
     """Store a value. The path holds the old file or the whole new one, whatever happens."""
-    arrays: list[Any] = []
-    content = json.dumps(_encode(value, arrays, codecs or {}), allow_nan=False)
-    header: dict[str, Any] = {
-        "__metadata__": {"format": "camber", "version": str(VERSION), "content": content}
-    }
+    content, arrays = _contents(value, codecs or {})
+    # A file says the oldest format that can describe it, so that older versions can read it.
+    metadata = {"format": "camber", "version": "2", "content": content}
+    if len(content) > _LONGEST_TREE:
+        metadata = {"format": "camber", "version": "3"}
+        arrays["content"] = np.frombuffer(content.encode(), dtype=np.uint8)
+    header: dict[str, Any] = {"__metadata__": metadata}
     # The widest types come first, so that every tensor is aligned.
-    order, offset = sorted(enumerate(arrays), key=lambda item: -item[1].dtype.itemsize), 0
-    for index, array in order:
+    order, offset = sorted(arrays.items(), key=lambda item: -item[1].dtype.itemsize), 0
+    for key, array in order:
         end = offset + math.prod(array.shape) * array.dtype.itemsize
         code, shape = _CODES[_dtype_name(array)], list(array.shape)
-        header[str(index)] = {"dtype": code, "shape": shape, "data_offsets": [offset, end]}
+        header[key] = {"dtype": code, "shape": shape, "data_offsets": [offset, end]}
         offset = end
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
 
-    target = Path(os.path.realpath(path))
-    partial = target.parent / f".{uuid.uuid4().hex}.partial"
+    def write_file(file: BinaryIO) -> None:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for _, array in order:
+            file.write(_bytes(array).data)
+
     try:
-        with open(partial, "xb") as file:
-            file.write(len(text).to_bytes(8, "little") + text)
-            for _, array in order:
-                file.write(_bytes(array).data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, target)
+        replace_file(Path(os.path.realpath(path)), write_file, _metadata)
     except OSError as error:
         raise CamberError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
-    finally:
-        if os.path.exists(partial):
-            partial.unlink()
+    except SafetensorError as error:
+        raise CamberError(
+            f"A safetensors file cannot hold these {len(arrays):,} arrays ({error}). Stack them "
+            "into fewer."
+        ) from error
+
+
+def _contents(value: Any, codecs: Mapping[str, Codec]) -> tuple[str, dict[str, Any]]:
+    """A value's JSON tree, and its arrays by key. It refuses what `read` could not rebuild."""
+    found: dict[int, tuple[str, Any]] = {}
+    try:
+        content = json.dumps(_encode(value, found, codecs), allow_nan=False)
+        arrays = dict(found.values())
+        _decode(json.loads(content), lambda key, library: arrays[key], codecs)
+    except RecursionError as error:
+        raise InvalidArgument("The value contains itself, or is nested too deeply.") from error
+    except (TypeError, ValueError) as error:
+        if isinstance(error, CamberError):
+            raise
+        raise InvalidArgument(f"The value could not be loaded again ({error}).") from error
+    return content, arrays
+
+
+def _metadata(path: str | os.PathLike[str]) -> dict[str, str]:
+    """A file's metadata, after the safetensors library has checked its header and its length."""
+    with safe_open(os.fspath(path), framework="numpy") as checked:
+        return checked.metadata() or {}
 
 
 def read(path: str | os.PathLike[str], codecs: Mapping[str, Codec] | None = None) -> Any:
     """The value that `write` stored."""
     try:
         with open(path, "rb") as file:
-            with safe_open(os.fspath(path), framework="numpy") as checked:
-                metadata = checked.metadata() or {}
+            metadata = _metadata(path)
             _check_format(path, metadata)
             length = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(length))
@@ -91,7 +116,8 @@ def read(path: str | os.PathLike[str], codecs: Mapping[str, Codec] | None = None
                 data = np.fromfile(file, dtype=np.uint8, count=end - start)
                 return _array(data, _NAMES[header[key]["dtype"]], header[key]["shape"], library)
 
-            return _decode(json.loads(metadata["content"]), fetch, codecs or {})
+            content = metadata.get("content") or fetch("content", "numpy").tobytes()
+            return _decode(json.loads(content), fetch, codecs or {})
     except OSError as error:
         raise CamberError(f"Cannot read {path}: {error.strerror or error}.") from error
     except SafetensorError as error:
@@ -116,7 +142,9 @@ def _check_format(path: object, metadata: dict[str, str]) -> None:
         )
 
 
-def _encode(value: Any, arrays: list[Any], codecs: Mapping[str, Codec]) -> Any:
+def _encode(value: Any, arrays: dict[int, tuple[str, Any]], codecs: Mapping[str, Codec]) -> Any:
+    """A value as a JSON tree. Each array is added to `arrays` under its id, with its key."""
+
     def nested(item: Any) -> Any:
         return _encode(item, arrays, codecs)
 
@@ -129,9 +157,10 @@ def _encode(value: Any, arrays: list[Any], codecs: Mapping[str, Codec]) -> Any:
     if library := _library(value):
         if _dtype_name(value) not in _CODES:
             raise InvalidArgument(f"Arrays of {value.dtype} cannot be saved. Use a real type.")
-        key = next((i for i, known in enumerate(arrays) if known is value), len(arrays))
-        arrays[key : key + 1] = [value]
-        return {"type": "array", "library": library, "key": str(key)}
+        if isinstance(value, np.ma.MaskedArray):
+            raise InvalidArgument("A masked array would lose its mask. Save .data and .mask.")
+        key, _ = arrays.setdefault(id(value), (str(len(arrays)), value))
+        return {"type": "array", "library": library, "key": key}
     for tag, codec in codecs.items():
         if type(value) is codec.kind:
             fields = {name: nested(field) for name, field in codec.to_fields(value).items()}
@@ -185,7 +214,7 @@ def _dtype_name(array: Any) -> str:
 def _bytes(array: Any) -> np.ndarray:
     """The entries of an array as little-endian bytes, in row-major order."""
     if is_torch_array(array):
-        array = array.detach().cpu().to_dense()
+        array = array.detach().cpu().to_dense().resolve_neg()
         if _dtype_name(array) == "bfloat16":  # which NumPy lacks
             array = array.view(import_module("torch").int16)
         array = array.numpy()
