@@ -29,6 +29,7 @@ def flat_form(model, x):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.slow
 def test_all_numbers_match_dense_matrices(reduction):
     model, x, y = classifier()
     objective = camber.Objective(
@@ -168,6 +169,15 @@ def test_negative_curvature_is_found_among_very_many_flat_directions():
     report = report_on(camber.Objective(model, None, torch.ones(1), forward=forward))
     assert report.smallest.values == pytest.approx([-70], rel=1e-2)
     assert report.largest.values == pytest.approx([1000, 500, 1000 / 3], rel=1e-2)
+
+
+def test_an_end_that_the_density_reaches_beyond_is_not_called_converged(monkeypatch):
+    def too_low(hessian, k, **options):
+        return camber.eigh(hessian / 2, k, **options)
+
+    monkeypatch.setattr("camber.report.measurement.eigh", too_low)
+    model, x, y = classifier()
+    assert not report_on(camber.Objective(model, F.cross_entropy, (x, y))).largest.converged
 
 
 def test_a_zero_hessian_has_no_step_size():

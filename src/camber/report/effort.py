@@ -10,13 +10,13 @@ class Effort:
     Attributes:
         largest: Eigenvalues from the top of the spectrum.
         smallest: Eigenvalues from its bottom.
-        tol: Their goal for ‖Hv − λv‖ / ‖H‖.
+        tol: Their goal for ‖Hv − λv‖ / |λ|.
         max_matvecs: The most products for each end.
         trace_matvecs: Products for the trace.
         probes: Random vectors for the density.
         steps: Products for each of them.
         exact_columns: The most backward passes per batch for an exact GGN diagonal.
-        draws: Monte-Carlo draws where it would take more.
+        draws: Monte-Carlo samples for the GGN diagonal, where the exact one would take more.
         points: Losses on each side of the parameters, along each direction.
     """
 

@@ -32,7 +32,7 @@ class Quadrature:
     matvecs: int
 
     def curve(self, size: int) -> tuple[np.ndarray, np.ndarray]:
-        """A grid and the smoothed density, cut off well below the bump of one of `size` values."""
+        """A grid and the smoothed density, clipped at 1% of the height of a single eigenvalue."""
         grid, heights = Density(np.array(self.nodes), np.array(self.weights), self.matvecs)._curve()
         single = heights.max() / max(1.0, size * max(self.weights))
         return grid, np.maximum(heights, single / 100)

@@ -67,9 +67,9 @@ def _measure(subject: Subject, effort_name: str, announce: Announce) -> Report:
     announce("[2/7] Density")
     spread = density(hessian, effort.probes, effort.steps, seed=seed)
     announce("[3/7] Largest eigenvalues")
-    largest, top = _extremes(hessian, "largest", effort, seed)
+    largest, top = _extremes(hessian, "largest", effort, seed, float(spread.nodes[-1]))
     announce("[4/7] Smallest eigenvalues")
-    smallest = _extremes(hessian, "smallest", effort, seed)[0]
+    smallest = _extremes(hessian, "smallest", effort, seed, float(spread.nodes[0]))[0]
     announce("[5/7] Trace")
     total = trace(hessian, effort.trace_matvecs, seed=seed)
     random = origin.random_direction()
@@ -111,12 +111,17 @@ def _measure(subject: Subject, effort_name: str, announce: Announce) -> Report:
 
 
 def _extremes(
-    hessian: Any, which: Literal["largest", "smallest"], effort: Effort, seed: int
+    hessian: Any, which: Literal["largest", "smallest"], effort: Effort, seed: int, node: float
 ) -> tuple[Extremes, Tensor]:
-    """One end of the spectrum, and the (P,) vector of its outermost eigenvalue."""
+    """One end of the spectrum, and the (P,) vector of its outermost eigenvalue.
+
+    Args:
+        node: The density's outermost node at that end. Some eigenvalue is at least that far out.
+    """
     k = min(getattr(effort, which), hessian.shape[0])
     pairs = eigh(hessian, k, which=which, tol=effort.tol, max_matvecs=effort.max_matvecs, seed=seed)
-    found = Extremes(
-        pairs.values.tolist(), pairs.residuals.tolist(), pairs.converged, pairs.matvecs
-    )
+    values, residuals = pairs.values.tolist(), pairs.residuals.tolist()
+    shortfall = node - values[0] if which == "largest" else values[0] - node
+    is_outermost = shortfall <= 4 * residuals[0] + effort.tol * abs(values[0])
+    found = Extremes(values, residuals, pairs.converged and is_outermost, pairs.matvecs)
     return found, pairs.vectors[:, 0].clone()

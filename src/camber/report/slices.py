@@ -43,7 +43,7 @@ class Origin:
         return Slice(distances, losses, slope, curvature)
 
     def _reach(self, curvature: float, size: float) -> float:
-        """Where curvature alone would double the loss, but within the parameters' own norm."""
+        """The distance at which curvature alone would double the loss, and at most `size`."""
         doubling = math.sqrt(2 * abs(self.loss / curvature)) if curvature else 0.0
         return min((limit for limit in (doubling, size) if limit), default=1.0)
 
