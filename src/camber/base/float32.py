@@ -20,7 +20,10 @@ _REDUCED = ("tf32", "bf16")
 
 
 class _TorchSwitches:
-    """They hold for the whole process: the first to enter sets them, the last to leave resets."""
+    """Turns off PyTorch's reduced float32 precision.
+
+    Its switches are global, so the first thread to enter sets them and the last one resets them.
+    """
 
     def __init__(self) -> None:
         self._lock, self._holders, self._undo = threading.Lock(), 0, ExitStack()
@@ -44,8 +47,8 @@ class _TorchSwitches:
         if not any(kernel.fp32_precision in _REDUCED for kernel in kernels):
             return
         self._undo.callback(_reset, [(kernel, kernel.fp32_precision) for kernel in kernels])
-        # The two older switches raise when they disagree with the kernels' own, and models read
-        # them (`cudnn.flags` does). So they are set too, unless they disagree already.
+        # PyTorch has two older switches, which models still read (`cudnn.flags` does). Reading one
+        # raises if it disagrees with `fp32_precision`. So set them too, unless they raise already.
         with suppress(RuntimeError):
             if has_gpu and backends.cudnn.allow_tf32:
                 backends.cudnn.allow_tf32 = False
@@ -61,7 +64,7 @@ class _TorchSwitches:
 
 def _reset(settings: list[tuple[Any, str]]) -> None:
     for kernel, precision in settings:
-        for value in ("none", precision):  # a setting that was inherited is inherited again
+        for value in ("none", precision):  # "none" inherits the parent's setting, so try it first
             if kernel.fp32_precision != precision:
                 kernel.fp32_precision = value
 

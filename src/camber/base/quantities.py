@@ -95,7 +95,8 @@ class DiagGGN(Quantity):
     """The diagonal of the generalised Gauss-Newton matrix (Dangel, Kunstner and Hennig 2020).
 
     Args:
-        samples: `None` is exact. An integer gives an unbiased estimate from that many draws.
+        samples: `None` is exact. An integer gives an unbiased estimate from that many Monte-Carlo
+            samples.
         per_sample: Give the diagonal for each ℓₙ, of shape (N, …).
     """
 
@@ -149,15 +150,15 @@ class KroneckerQuantity(Quantity):
 
 @dataclass(frozen=True)
 class KFAC(KroneckerQuantity):
-    """Kronecker factors from Monte-Carlo draws (Martens and Grosse 2015): an operator.
+    """Kronecker factors from Monte-Carlo samples (Martens and Grosse 2015): an operator.
 
     Args:
-        samples: Draws per sample.
-        sharing: How positions that share a weight enter (Eschenhagen et al. 2023): `"expand"`
-            takes each as a row, `"reduce"` pools them first.
+        samples: Monte-Carlo samples for each sample of the data.
+        sharing: How to treat positions that share a weight, such as tokens (Eschenhagen et al.
+            2023): `"expand"` takes each as a sample, `"reduce"` pools them first.
         bias: `"joint"` puts a bias into its weight's block, as one more input.
-        empirical: Use the gradient of the loss, scaled per term, in place of draws.
-        max_factor: A side wider than this is diagonal.
+        empirical: Use the loss's gradient at the true targets in place of Monte-Carlo samples.
+        max_factor: Of a factor wider than this, only the diagonal is kept.
     """
 
     samples: int = 1
@@ -190,7 +191,7 @@ class EKFAC(KroneckerQuantity):
     It takes the keyword options of `KFAC`.
 
     Args:
-        samples: Draws per sample. `None` uses the exact loss Hessian, as `KFLR` does.
+        samples: As in `KFAC`. `None` uses the exact loss Hessian, as `KFLR` does.
     """
 
     samples: int | None = 1
