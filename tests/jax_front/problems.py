@@ -1,5 +1,7 @@
 """A small network and its dense float64 references."""
 
+from functools import cache
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -43,6 +45,12 @@ def dense(apply, loss, params, x, y):
         return losses(point), jax.jacobian(losses)(point), jax.hessian(losses)(point), ggns
 
     return [np.asarray(array) for array in compute(flat)]
+
+
+@cache
+def dense_mlp():
+    """`dense` for the default problem."""
+    return dense(mlp, cross_entropy, *problem())
 
 
 def flat(result, rows=None):

@@ -57,6 +57,7 @@ def twins():
     return camber.Objective(model, torch.nn.CrossEntropyLoss(), batches(x, y, 3)), in_flax
 
 
+@pytest.mark.slow
 def test_the_quantities_agree(twins):
     in_torch, in_flax = twins
     sample_axes = {

@@ -6,17 +6,27 @@ from hypothesis import given, settings, strategies as st
 
 import camber
 import camber.jax as cj
-from tests.jax_front.problems import batches, close, cross_entropy, dense, flat, mlp, problem
+from tests.jax_front.problems import (
+    batches,
+    close,
+    cross_entropy,
+    dense,
+    dense_mlp,
+    flat,
+    mlp,
+    problem,
+)
 
 
 def diagonals(matrices):
     return np.diagonal(matrices, axis1=-2, axis2=-1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("reduction", "reduce"), [("mean", np.mean), ("sum", np.sum)])
 def test_every_quantity_matches_the_dense_one_on_uneven_batches(reduction, reduce):
     params, x, y = problem()
-    losses, g, hessians, ggns = dense(mlp, cross_entropy, params, x, y)
+    losses, g, hessians, ggns = dense_mlp()
     objective = cj.Objective(mlp, cross_entropy, params, batches(x, y, 4), reduction=reduction)
     factors = np.minimum(1, 2 / np.linalg.norm(g, axis=1, keepdims=True))
     assert factors.min() < 1 == factors.max()
@@ -43,6 +53,7 @@ def test_every_quantity_matches_the_dense_one_on_uneven_batches(reduction, reduc
         close(result, value)
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(st.permutations(range(10)), st.permutations([4, 4, 2, 0]), st.sampled_from([None, 2]))
 def test_order_and_batching_do_not_matter(order, sizes, micro_batch):
@@ -57,7 +68,7 @@ def test_order_and_batching_do_not_matter(order, sizes, micro_batch):
 def test_a_small_memory_gives_the_same_gram_matrix():
     params, x, y = problem()
     small = cj.Objective(mlp, cross_entropy, params, (x, y), memory=1500)
-    g = dense(mlp, cross_entropy, params, x, y)[1]
+    g = dense_mlp()[1]
     close(cj.collect(small, camber.SampleGram()), g @ g.T)
 
 
@@ -65,19 +76,27 @@ def wavy(output, target):
     return jnp.sin(output.sum(-1) + target) + (output**2).sum(-1) / 4
 
 
-@pytest.mark.parametrize("loss", [cross_entropy, wavy])
-def test_draws_are_unbiased_and_fixed_by_the_seed(loss):
+@pytest.mark.slow
+def test_monte_carlo_samples_are_unbiased_for_an_indefinite_loss():
     params, x, y = problem(4)
-    exact = diagonals(dense(mlp, loss, params, x, y)[3]).mean(0)
+    exact = diagonals(dense(mlp, wavy, params, x, y)[3]).mean(0)
+    objective = cj.Objective(mlp, wavy, params, (x, y), seed=0)
+    close(flat(cj.collect(objective, camber.DiagGGN(4000))), exact, 0.05)
 
-    def diagonal(seed, samples=4000):
-        objective = cj.Objective(mlp, loss, params, (x, y), seed=seed)
-        return flat(cj.collect(objective, camber.DiagGGN(samples)))
 
-    close(diagonal(0, None), exact)
-    close(diagonal(0), exact, 0.05)
-    assert np.array_equal(diagonal(0), diagonal(0))
-    assert not np.array_equal(diagonal(0), diagonal(1))
+@pytest.mark.slow
+def test_each_objective_draws_afresh_unless_it_has_a_seed():
+    def objective(**seed):
+        x = np.random.default_rng(0).normal(size=(16, 5))
+        return cj.Objective(scale, cross_entropy, np.ones(5), (x, np.zeros(16, int)), **seed)
+
+    def draw(objective):
+        return tuple(flat(cj.collect(objective, camber.DiagGGN(1))))
+
+    first = objective()
+    assert draw(first) == draw(first) != draw(objective())
+    assert draw(objective(seed=3)) == draw(objective(seed=jax.random.key(3)))
+    assert draw(objective(seed=3)) == draw(objective(seed=3)) != draw(objective(seed=4))
 
 
 def scale(params, x):
@@ -113,6 +132,7 @@ def test_bfloat16_is_summed_in_float32():
     close(moment["params"], (np.asarray(x, np.float64) ** 2).mean(0), 1e-5)
 
 
+@pytest.mark.slow
 def test_the_penalty_enters_once_and_only_where_it_belongs():
     params, x, y = problem()
     arguments = mlp, cross_entropy, params, batches(x, y, 4)

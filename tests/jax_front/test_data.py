@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -35,6 +36,22 @@ def test_every_form_of_data_gives_the_same():
     close(by_name, expected)
 
 
+def test_a_pair_of_containers_is_told_from_two_batches():
+    def apply(params, inputs):
+        x, mask = inputs
+        return mlp(params, x * mask)
+
+    def loss(output, targets):
+        return cross_entropy(output, targets[0]) * targets[1]
+
+    data = (X, np.ones_like(X)), (Y, np.ones(10))
+    close(gradient(data, apply, loss), gradient((X, Y)))
+    with pytest.raises(CamberError, match="accept both"):
+        gradient(
+            ((X, X), (X, X)), lambda w, x: w * sum(jax.tree.leaves(x)), lambda o, _: o[:, 0], 1.0
+        )
+
+
 def test_a_loader_that_drops_samples_at_random_is_one_matrix():
     data = loader(shuffle=True, drop_last=True)
     hessian = cj.Hessian(cj.Objective(mlp, cross_entropy, PARAMS, data))
@@ -42,7 +59,7 @@ def test_a_loader_that_drops_samples_at_random_is_one_matrix():
 
 
 def test_data_that_is_too_large_to_keep_must_repeat():
-    close(gradient(loader(), memory=300), gradient((X, Y)))
+    close(gradient(loader(), memory=3e2), gradient((X, Y)))
     with pytest.raises(CamberError, match="differs from one pass"):
         gradient(loader(shuffle=True), memory=300)
     with pytest.raises(CamberError, match="only once"):
@@ -84,6 +101,9 @@ def test_the_batch_with_a_nan_is_named():
         ({"loss": None}, "loss must be a function"),
         ({"params": {**PARAMS, "step": np.zeros(1, int)}}, "'step' is of type int"),
         ({"params": {**PARAMS, "first.w": 1.0}}, "Two parameters"),
+        ({"data": loader().dataset}, "Wrap it in a DataLoader"),
+        ({"seed": 0.5}, "seed must be"),
+        ({"memory": -1.0}, "positive number of bytes"),
         ({"micro_batch": 0}, "positive integer"),
     ],
 )

@@ -6,21 +6,22 @@ from jax.flatten_util import ravel_pytree
 
 import camber
 import camber.jax as cj
-from tests.jax_front.problems import batches, close, cross_entropy, dense, flat, mlp, problem
+from tests.jax_front.problems import batches, close, cross_entropy, dense_mlp, flat, mlp, problem
 
 
 @pytest.fixture
 def case():
     params, x, y = problem()
-    _, g, hessians, ggns = dense(mlp, cross_entropy, params, x, y)
+    _, g, hessians, ggns = dense_mlp()
     matrices = {
         cj.Hessian: hessians.mean(0),
         cj.GGN: ggns.mean(0),
         cj.EmpiricalFisher: g.T @ g / len(g),
     }
-    return params, cj.Objective(mlp, cross_entropy, params, batches(x, y, 4)), matrices
+    return params, cj.Objective(mlp, cross_entropy, params, batches(x, y, 5)), matrices
 
 
+@pytest.mark.slow
 def test_each_operator_is_its_dense_matrix(case):
     _, objective, matrices = case
     for kind, matrix in matrices.items():
@@ -46,6 +47,7 @@ def test_the_answer_has_the_form_of_the_question(case):
         hessian @ (vector * np.nan)
 
 
+@pytest.mark.slow
 def test_the_algorithms_run_unchanged_and_return_jax_arrays(case):
     _, objective, matrices = case
     ggn, matrix, b = cj.GGN(objective), matrices[cj.GGN], jnp.ones(28)
@@ -60,19 +62,10 @@ def test_the_algorithms_run_unchanged_and_return_jax_arrays(case):
     close(density.nodes.max(), top.values[0], 1e-3)
 
 
-def test_new_parameters_and_data_compile_nothing():
-    traces = []
-
-    def apply(params, x):
-        traces.append(None)
-        return mlp(params, x)
-
-    def step(seed, columns):
-        params, x, y = problem(seed=seed)
-        cj.Hessian(cj.Objective(apply, cross_entropy, params, (x, y))) @ jnp.ones((28, columns))
-        return len(traces)
-
-    assert step(0, 9) == step(1, 19) == step(2, 3)
+def test_any_number_of_vectors(case):
+    _, objective, matrices = case
+    for count in (9, 19):
+        close(cj.Hessian(objective) @ np.eye(28, count), matrices[cj.Hessian][:, :count])
 
 
 def test_a_custom_vjp_works():
@@ -84,6 +77,17 @@ def test_a_custom_vjp_works():
     objective = cj.Objective(lambda p, x: cube(p * x), lambda o, _: o**2, 1.0, jnp.ones(2))
     for kind, value in ((cj.Hessian, 30), (cj.GGN, 18), (cj.EmpiricalFisher, 36)):
         close(kind(objective) @ jnp.ones(1), [value])
+    close(cj.hvp(lambda p, x, _: cube(p * x) ** 2, jnp.ones(1), 1.0, 1.0, None), 30)
+
+
+def test_the_output_may_hold_integers():
+    objective = cj.Objective(
+        lambda w, x: (w * x, (w * x).argmax(1)),
+        lambda o, _: o[0][:, 0] ** 2 * o[1],
+        1.0,
+        np.eye(2) + 1,
+    )
+    close(cj.GGN(objective) @ np.ones(1), [1])
 
 
 def test_a_log_softmax_inside_apply_is_pointed_out():
@@ -95,6 +99,7 @@ def test_a_log_softmax_inside_apply_is_pointed_out():
         cj.GGN(objective)
 
 
+@pytest.mark.slow
 def test_float32_keeps_its_precision():
     def apply(params, x):
         seen.add(jax.config.jax_default_matmul_precision)

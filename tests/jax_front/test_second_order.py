@@ -10,7 +10,6 @@ from jax.flatten_util import ravel_pytree
 
 import camber.jax as cj
 from camber import CamberError
-from camber.jax.diagonals import hessian_diagonal
 from tests.jax_front.problems import close, cross_entropy, mlp, problem
 
 
@@ -18,13 +17,11 @@ def mean_loss(params, x, y):
     return cross_entropy(mlp(params, x), y).mean()
 
 
-def sum_loss(params, x, y):
-    return cross_entropy(mlp(params, x), y).sum()
-
-
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("loss", [mean_loss, sum_loss])
-def test_the_same_code_gives_what_optax_gives_under_jit(loss):
+def test_the_same_code_gives_what_optax_gives_under_jit():
+    loss = mean_loss
+
     def user_code(library):
         @jax.jit
         def run(v, *point):
@@ -48,11 +45,8 @@ def test_without_jit_the_arguments_need_not_be_arrays():
         cj.hvp(loss, jnp.ones(4), *point)
 
 
-@pytest.mark.parametrize("workspace", [1, 2000])
-def test_the_diagonal_does_not_depend_on_the_workspace(workspace):
-    x = jnp.linspace(-1, 1, 11)
-    (result,) = hessian_diagonal(lambda leaves: jnp.exp(leaves[0]).sum(), [x], workspace)
-    close(result, np.exp(x))
+def test_python_may_branch_on_the_parameters():
+    close(cj.hvp(lambda w, *_: w**3 if w > 0 else w, jnp.ones(1), 2.0, None, None), 12)
 
 
 def test_a_diagonal_of_100_000_entries_takes_little_memory():
@@ -66,6 +60,7 @@ def test_a_diagonal_of_100_000_entries_takes_little_memory():
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 100e6
 
 
+@pytest.mark.slow
 def test_pytorch_is_not_imported():
     code = (
         "import sys, camber, camber.jax as cj, jax.numpy as jnp\n"

@@ -23,8 +23,8 @@ from camber.base.quantities import (
 from camber.jax import diagonals
 from camber.jax.model import Batch, Model
 from camber.jax.objective import Objective, passes_of
-from camber.jax.passes import Passes
-from camber.jax.statistics import PIECE, STATISTICS, gram, statistics
+from camber.jax.passes import Mode, Passes
+from camber.jax.statistics import STATISTICS, gram, statistics
 from camber.jax.trees import Leaves, widen
 
 _SUPPORTED = (
@@ -46,17 +46,18 @@ def collect(objective: Objective, *quantities: Quantity) -> Any:
         The result of one quantity, or a tuple for several. A result by parameter is a dict from
         its dotted path to an array, in the order of `ravel_pytree`.
     """
-    passes = passes_of(objective)
     _require_supported(quantities)
-    passes.check()
+    passes = passes_of(objective)
     distinct = list(dict.fromkeys(quantities))
-    for quantity in filter(_needs_independent_samples, distinct):
+    if not all(isinstance(quantity, Loss | SampleLosses) for quantity in distinct):
+        passes.require_parameters()
+    if quantity := next(filter(_needs_independent_samples, distinct), None):
         passes.require_independent(repr(quantity))
     shared = [quantity for quantity in distinct if isinstance(quantity, STATISTICS)]
     values: dict[Quantity, Any] = statistics(passes, shared) if shared else {}
     values |= {q: _compute(passes, q) for q in distinct if q not in values}
     results = tuple(
-        dict(zip(passes.named_params, value, strict=True)) if isinstance(value, list) else value
+        dict(zip(passes.layout.shapes, value, strict=True)) if isinstance(value, list) else value
         for value in map(values.__getitem__, quantities)
     )
     return results[0] if len(results) == 1 else results
@@ -96,37 +97,46 @@ def _compute(passes: Passes, quantity: Quantity) -> jax.Array | Leaves:
         case Loss():
             return passes.total(Model.total, penalised=True)
         case SampleLosses():
-            return passes.check()
+            return passes.losses
         case Gradient():
             return passes.total(_gradient, penalised=True)
         case SampleGradients(indices):
-            pieces = passes.each(Model.sample_gradients, rows=PIECE)
-            return _gather(passes, quantity, pieces, indices)
+            parts = passes.each(Model.sample_gradients, mode="sample")
+            return _gather(passes, quantity, parts, indices)
         case SampleGram():
             return gram(passes)
         case DiagHessian(per_sample=False):
             return passes.total(diagonals.diag_hessian, penalised=True, workspace=workspace)
         case DiagHessian():
-            pieces = passes.each(diagonals.sample_diag_hessians, rows=PIECE, workspace=workspace)
-            return _gather(passes, quantity, pieces)
+            parts = passes.each(diagonals.sample_diag_hessians, mode="sample", workspace=workspace)
+            return _gather(passes, quantity, parts)
     assert isinstance(quantity, DiagGGN)
-    passes.warn_if_flat()
-    if passes.coupling:
-        return passes.total(diagonals.coupled_diag_ggn, workspace=workspace)
-    key = jax.random.key(passes.seed)
-    options: dict[str, Any] = {"samples": quantity.samples, "per_sample": quantity.per_sample}
-    if not quantity.per_sample:
-        return passes.total(diagonals.diag_ggn, key, rows=PIECE, **options)
-    return _gather(passes, quantity, passes.each(diagonals.diag_ggn, key, rows=PIECE, **options))
+    passes.warn_if_linear()
+    return _diag_ggn(passes, quantity, workspace)
+
+
+def _diag_ggn(passes: Passes, quantity: DiagGGN, workspace: int) -> Leaves:
+    samples, per_sample = quantity.samples, quantity.per_sample
+    mode: Mode = "sample" if per_sample else "either"
+    if samples is not None and passes.functions.largest_output() > diagonals.LARGEST_DENSE:
+        # Without a square root of the loss Hessian, an estimate could be negative. The exact
+        # diagonal is the unbiased estimate that is left.
+        verdicts = passes.each(diagonals.has_root, mode=mode, per_sample=per_sample)
+        samples = samples if all(verdict for _, verdict in verdicts) else None
+    options: dict[str, Any] = {"samples": samples, "per_sample": per_sample, "workspace": workspace}
+    if per_sample:
+        parts = passes.each(diagonals.diag_ggn, passes.key, mode=mode, **options)
+        return _gather(passes, quantity, parts)
+    return passes.total(diagonals.diag_ggn, passes.key, mode=mode, **options)
 
 
 def _gather(
     passes: Passes,
     quantity: Quantity,
-    pieces: Iterable[tuple[Batch, Leaves]],
+    parts: Iterable[tuple[Batch, Leaves]],
     indices: Sequence[int] | None = None,
 ) -> Leaves:
-    """The rows of all samples, or of those at `indices`, from the results on the pieces."""
+    """The rows of all samples, or of those at `indices`, from the results on the micro-batches."""
     count = passes.data.samples
     wanted = np.arange(count) if indices is None else np.array(indices, int)
     if wanted.max(initial=0) >= count:
@@ -135,9 +145,9 @@ def _gather(
     advice = "Ask for fewer samples, or for a statistic of them."
     require_fit(type(quantity).__name__, size, advice, device=passes.device)
     results = [np.empty((len(wanted), *p.shape), passes.dtype) for p in passes.params]
-    for piece, leaves in pieces:
-        rows = wanted - piece.positions[0]
-        here = (rows >= 0) & (rows < piece.size)
+    for part, leaves in parts:
+        rows = wanted - part.positions[0]
+        here = (rows >= 0) & (rows < part.size)
         for result, leaf in zip(results, leaves, strict=True):
             result[here] = np.asarray(leaf)[rows[here]]
     return [jnp.asarray(result) for result in results]

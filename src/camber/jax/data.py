@@ -1,7 +1,8 @@
 """The user's data as one fixed sequence of batches."""
 
+import sys
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from copy import copy
 from typing import Any
 
@@ -17,17 +18,19 @@ from camber.jax.trees import snapshot
 class Data:
     """Reads the data once and keeps it, so that shuffling cannot change the objective.
 
-    What exceeds `budget` bytes is read anew on each pass, and must then come out the same.
+    Data that exceeds `budget` bytes is read again on each pass, and must then be the same.
+    `visit` is called on each batch of the first reading.
     """
 
-    def __init__(self, source: Any, single_batch: bool | None, budget: int) -> None:
-        single = _is_one_batch(source) if single_batch is None else single_batch
-        self._source = [source] if single else source
+    def __init__(self, source: Any, budget: int, visit: Callable[[Batch], Any]) -> None:
+        _require_batches(source)
+        self._source = source
         self._kept: dict[int, Batch] = {}
         self._checksums: dict[int, int] = {}
         self.samples = held = 0
         in_memory = isinstance(self._source, list | tuple)
         for index, batch in self._read():
+            visit(batch)
             self.samples += batch.size
             held += sum(array.nbytes for array in jax.tree.leaves(batch))
             self._kept[index] = batch
@@ -82,17 +85,25 @@ def _is_array(value: Any) -> bool:
     return hasattr(value, "shape") and hasattr(value, "dtype")
 
 
-def _is_one_batch(source: Any) -> bool:
-    if _is_array(source) or isinstance(source, Mapping):
-        return True
+def _require_batches(source: Any) -> None:
     if not hasattr(source, "__iter__") and not hasattr(source, "__getitem__"):
         raise InvalidArgument(f"data must be a batch or an iterable of batches, not {source!r}.")
+    torch_data: Any = sys.modules.get("torch.utils.data")
+    is_dataset = torch_data and isinstance(source, torch_data.Dataset)
+    if is_dataset and not isinstance(source, torch_data.IterableDataset):
+        raise InvalidArgument("The data is a Dataset of samples. Wrap it in a DataLoader.")
+
+
+def is_one_batch(source: Any, trace: Callable[[Batch], Any]) -> bool:
+    """Whether the data is one batch or several. `trace` raises if the model rejects a batch."""
+    if _is_array(source) or isinstance(source, Mapping):
+        return True
     if not isinstance(source, list | tuple) or len(source) != 2:
         return False
-    if all(isinstance(item, list | tuple) for item in source):
-        return False
-    if all(isinstance(item, Mapping) for item in source):
-        return isinstance(source, tuple) and set(source[0]) != set(source[1])
+    if hasattr(source, "_fields"):
+        return True
+    if all(isinstance(item, list | tuple | Mapping) for item in source):
+        return _is_pair_of_containers(source, trace)
     if isinstance(source, list) and all(map(_is_array, source)):
         first, second = source
         if (first.shape[1:], first.dtype) == (second.shape[1:], second.dtype):
@@ -103,11 +114,38 @@ def _is_one_batch(source: Any) -> bool:
     return True
 
 
+def _is_pair_of_containers(source: Any, trace: Callable[[Batch], Any]) -> bool:
+    """Whether two containers are inputs and targets, and not two batches, by what can be traced."""
+
+    def accepts(item: Any) -> bool:
+        try:
+            inputs, targets, size = _parse(item, 0)
+            if size:
+                trace(Batch(inputs, targets, np.arange(size)))
+        except Exception:  # if neither reading works, the likelier one is run again and raises
+            return False
+        return True
+
+    first, second = source
+    mappings = isinstance(first, Mapping), isinstance(second, Mapping)
+    unlike = mappings[0] != mappings[1] or (all(mappings) and set(first) != set(second))
+    if unlike and isinstance(source, tuple):
+        return True
+    if not accepts(first):
+        return accepts(source) or (unlike or len(first) != len(second))
+    if isinstance(source, tuple) and not any(mappings) and accepts(source):
+        raise InvalidArgument(
+            "The data may be one batch, with a tuple of inputs and a tuple of targets, or two "
+            "batches, and apply and loss accept both. Say which with single_batch=True or False."
+        )
+    return False
+
+
 def _parse(item: Any, index: int) -> tuple[Any, Any, int]:
     """The inputs, the targets and the number of samples."""
     if _is_array(item) or isinstance(item, Mapping):
         pair = [dict(item) if isinstance(item, Mapping) else item]
-    elif isinstance(item, list | tuple) and len(item) == 2:
+    elif isinstance(item, list | tuple) and len(item) in (1, 2):
         pair = list(item)
     else:
         raise InvalidArgument(

@@ -1,4 +1,4 @@
-"""Diagonals of the Hessian and the GGN, a few columns at a time."""
+"""Diagonals of the Hessian and the GGN, from a few products at a time."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from camber.jax.footprint import footprint
+from camber.jax.graph import footprint
+from camber.jax.loss_hessian import closed_form_root, dense_root
 from camber.jax.model import Batch, Model, each_sample
 from camber.jax.products import Linear, gauss_newton
 from camber.jax.trees import Leaves, widen
 
-WORKSPACE = 2**25  # bytes for the columns in flight; more falls out of the cache and is no faster
-_LARGEST_ROOT = 1024  # outputs of one sample up to which the loss Hessian is decomposed
+WORKSPACE = 2**25  # bytes for simultaneous products; more leaves the CPU's cache and is no faster
+LARGEST_DENSE = 1024  # outputs up to which the loss Hessian is formed and decomposed
 _LONGEST_UNROLLED = 16  # XLA's CPU convolutions are several times slower inside a loop
 
 
@@ -27,7 +28,7 @@ def _matrix_diagonal(linear: Linear, like: jax.Array, workspace: int) -> jax.Arr
         unit = (jnp.arange(size) == index).astype(like.dtype)
         return linear(unit.reshape(like.shape)).ravel()[index]
 
-    fitting = max(1, workspace // footprint(jax.make_jaxpr(entry)(0).jaxpr))
+    fitting = max(1, workspace // footprint(jax.make_jaxpr(entry)(0)))
     steps = -(-size // fitting)
     width = -(-size // steps)
     indices = (jnp.arange(steps * width) % size).reshape(steps, width)
@@ -43,13 +44,13 @@ def hessian_diagonal(
 ) -> Leaves:
     """The exact diagonal of a scalar function's Hessian.
 
-    Each leaf is differentiated on its own, so a column costs nothing in the layers before it and
-    forms no derivative by another leaf.
+    Each leaf is differentiated on its own, so its products skip the layers before it and compute
+    no derivative by another leaf.
     """
 
     def of_leaf(index: int, leaf: jax.Array) -> jax.Array:
-        _, pull = jax.vjp(jax.grad(lambda x: function(_replace(params, index, x))), leaf)
-        return _matrix_diagonal(lambda unit: pull(unit)[0], leaf, workspace)
+        _, vjp = jax.vjp(jax.grad(lambda x: function(_replace(params, index, x))), leaf)
+        return _matrix_diagonal(lambda unit: vjp(unit)[0], leaf, workspace)
 
     return [of_leaf(index, leaf) for index, leaf in enumerate(params)]
 
@@ -63,8 +64,57 @@ def sample_diag_hessians(model: Model, params: Leaves, batch: Batch, *, workspac
     return each_sample(partial(diag_hessian, model, params, workspace=share), batch)
 
 
-def coupled_diag_ggn(model: Model, params: Leaves, batch: Batch, *, workspace: int) -> Leaves:
-    """The exact diagonal from one product per entry, which needs no independent samples."""
+def diag_ggn(
+    model: Model,
+    params: Leaves,
+    batch: Batch,
+    key: jax.Array,
+    *,
+    samples: int | None,
+    per_sample: bool,
+    workspace: int,
+) -> Leaves:
+    """The diagonal for each sample, with leaves (N, …), or the sum of these."""
+
+    def summed(part: Batch, reduce: Callable[[Leaves], Leaves] = list) -> Leaves:
+        own_key = jax.random.fold_in(key, part.positions[0])
+        term, count = _ggn_terms(model, params, part, own_key, samples)
+
+        def add(index: jax.Array, total: Leaves) -> Leaves:
+            return jax.tree.map(jnp.add, total, reduce(term(index)))
+
+        zeros = widen([jnp.zeros_like(leaf) for leaf in params])
+        total = jax.lax.fori_loop(0, count, add, zeros, unroll=count <= _LONGEST_UNROLLED)
+        return [leaf / (samples or 1) for leaf in total]
+
+    if per_sample:
+        return each_sample(summed, batch)
+    if batch.rows is None:
+        over_samples = partial(jax.lax.psum, axis_name="samples")
+        return [leaf[0] for leaf in each_sample(partial(summed, reduce=over_samples), batch)]
+    # The batch cannot be split, so it counts as one sample with many outputs.
+    if samples is None and sum(leaf.size for leaf in params) < _outputs(model):
+        return _diag_ggn_by_entry(model, params, batch, workspace)
+    return summed(batch)
+
+
+def has_root(model: Model, params: Leaves, batch: Batch, *, per_sample: bool) -> jax.Array:
+    """Whether `diag_ggn` can draw Monte-Carlo samples for this batch."""
+
+    def valid(part: Batch) -> jax.Array:
+        return closed_form_root(model, params, part, model.output(params, part))[1]
+
+    if _outputs(model) <= LARGEST_DENSE:
+        return jnp.array(True)
+    return each_sample(valid, batch).all() if per_sample or batch.rows is None else valid(batch)
+
+
+def _outputs(model: Model) -> int:
+    return sum(model.program.graph.types[i].size for i in model.program.outputs)
+
+
+def _diag_ggn_by_entry(model: Model, params: Leaves, batch: Batch, workspace: int) -> Leaves:
+    """The exact diagonal from one GGN product for each parameter entry."""
     linear = gauss_newton(model, params, batch)
     zeros = [jnp.zeros_like(leaf) for leaf in params]
 
@@ -74,66 +124,44 @@ def coupled_diag_ggn(model: Model, params: Leaves, batch: Batch, *, workspace: i
     return widen([_matrix_diagonal(partial(block, i), p, workspace) for i, p in enumerate(params)])
 
 
-def diag_ggn(
-    model: Model,
-    params: Leaves,
-    batch: Batch,
-    key: jax.Array,
-    *,
-    samples: int | None,
-    per_sample: bool,
-) -> Leaves:
-    """The diagonal for each sample, (N, …), or the sum of these."""
-
-    def of_sample(sample: Batch) -> Leaves:
-        own_key = jax.random.fold_in(key, sample.positions[0])
-        term, count = _ggn_terms(model, params, sample, own_key, samples)
-
-        def add(index: jax.Array, total: Leaves) -> Leaves:
-            value = term(index) if per_sample else jax.lax.psum(term(index), "samples")
-            return jax.tree.map(jnp.add, total, value)
-
-        zeros = widen([jnp.zeros_like(leaf) for leaf in params])
-        total = jax.lax.fori_loop(0, count, add, zeros, unroll=count <= _LONGEST_UNROLLED)
-        return [leaf / (samples or 1) for leaf in total]
-
-    rows = each_sample(of_sample, batch)
-    return rows if per_sample else [leaf[0] for leaf in rows]
-
-
 def _ggn_terms(
-    model: Model, params: Leaves, sample: Batch, key: jax.Array, samples: int | None
+    model: Model, params: Leaves, batch: Batch, key: jax.Array, samples: int | None
 ) -> tuple[Callable[[jax.Array], Leaves], int]:
-    """Terms (Jᵀu) ⊙ (Jᵀw) and their number, for pairs with Σ uwᵀ, or E uwᵀ, the loss Hessian H.
+    """A function from an index to a term (Jᵀu) ⊙ (Jᵀw) of the diagonal, and the number of terms.
 
-    The pairs are (Rz, RSz) for H = RSRᵀ with signs S, so that a convex loss gives squares. Where H
-    is too large to decompose they are (z, Hz). The z are unit vectors, or random signs.
+    The cotangents u and w are such that the sum of uwᵀ over the terms, or its expectation, is the
+    loss Hessian H = RSRᵀ. They are Rz and RSz, for unit vectors or random signs z. The exact
+    diagonal of a large output takes z and Hz, and so needs no R.
     """
-    output, pull, curve = model.split(params, sample)
+    output, vjp, loss_hessian = model.split(params, batch)
     flat, unflatten = ravel_pytree(output)
     size, dtype = flat.size, widen(flat).dtype
 
-    def back(cotangent: jax.Array) -> Leaves:
-        return widen(pull(unflatten(cotangent.astype(flat.dtype))))
+    def shaped(vector: jax.Array) -> Leaves:
+        return unflatten(vector.astype(flat.dtype))
 
-    def hessian(vector: jax.Array) -> jax.Array:
-        return widen(ravel_pytree(curve(unflatten(vector.astype(flat.dtype))))[0])
+    def term(left: Leaves, right: Leaves) -> Leaves:
+        first = widen(vjp(left))
+        return jax.tree.map(jnp.multiply, first, first if right is left else widen(vjp(right)))
 
-    def probe(index: jax.Array) -> jax.Array:
-        if samples is None:
-            return (jnp.arange(size) == index).astype(dtype)
-        return jax.random.rademacher(jax.random.fold_in(key, index), (size,), dtype)
+    def unit(index: jax.Array) -> Leaves:
+        return shaped(jnp.arange(size) == index)
 
-    def pair(left: jax.Array, right: jax.Array) -> Leaves:
-        return jax.tree.map(jnp.multiply, back(left), back(right))
+    if size > LARGEST_DENSE and samples is None:
+        return lambda index: term(unit(index), loss_hessian(unit(index))), size
+    if size > LARGEST_DENSE and samples is not None:
+        draw, _ = closed_form_root(model, params, batch, output)
+        return lambda index: term(*draw(jax.random.fold_in(key, index))), samples
 
-    if size > _LARGEST_ROOT:
-        return lambda index: pair(probe(index), hessian(probe(index))), samples or size
+    hessian = jax.vmap(lambda index: ravel_pytree(loss_hessian(unit(index)))[0])(jnp.arange(size))
+    root, signs = dense_root(widen(hessian), max(float(jnp.finfo(x.dtype).eps) for x in output))
 
-    values, vectors = jnp.linalg.eigh(jax.vmap(hessian)(jnp.eye(size, dtype=dtype)))
-    rounding = 4 * jnp.finfo(flat.dtype).eps * jnp.abs(values).max()
-    values = jnp.where((values < 0) & (values > -rounding), 0, values)
-    root, signs = vectors * jnp.sqrt(jnp.abs(values)), jnp.sign(values)
-    if samples is None:
-        return lambda index: [signs[index] * leaf**2 for leaf in back(root[:, index])], size
-    return lambda index: pair(root @ probe(index), root @ (signs * probe(index))), samples
+    def exact(index: jax.Array) -> Leaves:
+        cotangent = shaped(root[:, index])
+        return [signs[index] * leaf for leaf in term(cotangent, cotangent)]
+
+    def sampled(index: jax.Array) -> Leaves:
+        z = jax.random.rademacher(jax.random.fold_in(key, index), (size,), dtype)
+        return term(shaped(root @ z), shaped(root @ (signs * z)))
+
+    return (exact, size) if samples is None else (sampled, samples)

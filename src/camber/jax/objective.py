@@ -1,42 +1,47 @@
-"""Model, loss and data."""
+"""The objective: a model, a loss and data."""
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+import secrets
+from collections.abc import Callable
 from functools import partial
+from numbers import Integral, Real
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 
 from camber.base.errors import CamberError, InvalidArgument, require_choice, require_count
-from camber.jax.data import Data
-from camber.jax.model import Model
-from camber.jax.passes import Passes
+from camber.base.memory import free_bytes
+from camber.jax.data import Data, is_one_batch
+from camber.jax.model import Functions
+from camber.jax.passes import ONCE, Passes
 from camber.jax.trees import PyTree, named_leaves
+from camber.linalg.layout import Layout
 
 
 class Objective:
     """The loss of all the data, as if it were one batch.
 
-    Compiled code is shared by all objectives with the same `apply` and `loss`, so a new one for
-    each step of training compiles nothing.
+    Building it reads the data and traces the functions. It keeps the parameters, and whatever the
+    functions close over, as they are at that moment. Objectives whose traces differ only in such
+    values share their compiled code, so a training loop can build a new one in each step.
 
     Args:
         apply: `(params, inputs) -> output`, a pure function of a whole batch.
         loss: `(output, targets) -> (N,)`, one value per sample.
-        params: A pytree of real floating-point arrays. The objective keeps these values.
+        params: A pytree of real floating-point arrays.
         data: One batch or an iterable of batches. A batch is a pair `(inputs, targets)` of pytrees
             with the samples on axis 0, or a mapping or an array, which serves as both.
         penalty: `(params) -> scalar`, added once. It enters `Loss`, `Gradient`, `Hessian` and the
             summed `DiagHessian`.
         reduction: Whether the objective is the mean of the samples' losses or their sum.
         single_batch: Whether `data` is one batch, where its form does not tell.
-        micro_batch: The largest piece of a batch that is run at once. A batch whose samples
-            affect each other is never cut.
-        memory: Bytes for the work on one piece, and for keeping the data. Default: a quarter of
-            the free memory.
-        seed: Fixes Monte-Carlo draws.
-        progress: Show a bar. Default: on a terminal or in a notebook, after two seconds.
+        micro_batch: The most samples to run at once. A batch is split only if its samples are
+            proved not to affect each other.
+        memory: The bytes for the work on one micro-batch, and likewise for keeping the data.
+            Default: a quarter of the free memory for each.
+        seed: An integer or a JAX key, which fixes the Monte-Carlo samples. By default each
+            objective takes a seed of its own from the operating system, and keeps it.
+        progress: Whether to show bars. Default: on a terminal or in a notebook, after two seconds.
     """
 
     def __init__(
@@ -50,57 +55,83 @@ class Objective:
         reduction: Literal["mean", "sum"] = "mean",
         single_batch: bool | None = None,
         micro_batch: int | None = None,
-        memory: int | None = None,
-        seed: int = 0,
+        memory: float | None = None,
+        seed: int | jax.Array | None = None,
         progress: bool | None = None,
     ) -> None:
+        for name, function in {"apply": apply, "loss": loss, "penalty": penalty or len}.items():
+            if not callable(function):
+                raise InvalidArgument(
+                    f"{name} must be a function, not a {type(function).__name__}."
+                )
+        if memory is not None and not (isinstance(memory, Real) and 1 <= memory < float("inf")):
+            raise InvalidArgument(f"memory must be a positive number of bytes, not {memory!r}.")
         require_choice("reduction", reduction, ("mean", "sum"))
         require_count("micro_batch", micro_batch, optional=True)
-        require_count("memory", memory, optional=True)
-        structure = jax.tree.structure(params)
-        model = Model(_function("apply", apply), _function("loss", loss), structure)
+        key, named, structure = _key(seed), named_leaves(params), jax.tree.structure(params)
+        leaves = list(named.values())
+        device = min(leaves[0].devices(), key=lambda device: device.id)
+        budget = int(memory or free_bytes(device) // 4)
+
+        functions = partial(Functions, params=jax.tree.unflatten(structure, leaves))
+        if single_batch is None:
+            single_batch = is_one_batch(data, lambda batch: functions(apply, loss).model(batch))
+        traced = functions(apply, loss)
+        batches = Data([data] if single_batch else data, budget, traced.model)
+        traced_penalty = None
         if penalty is not None:
-            penalty = _function("penalty", penalty)
+            # As a model of one sample, a penalty can be given to every kernel.
+            traced_penalty = functions(partial(_scalar, penalty), lambda value, _: value)
+            traced_penalty.model(ONCE)
         self._passes = Passes(
-            model,
-            named_leaves(params),
-            partial(Data, data, single_batch),
-            None if penalty is None else Model(_Penalty(penalty), _as_loss, structure),
-            reduction,
-            micro_batch,
-            memory,
-            seed,
-            progress,
+            functions=traced,
+            penalty=traced_penalty,
+            params=leaves,
+            structure=structure,
+            layout=Layout({name: leaf.shape for name, leaf in named.items()}),
+            data=batches,
+            divisor=batches.samples if reduction == "mean" else 1,
+            micro_batch=micro_batch,
+            memory=None if memory is None else budget,
+            budget=budget,
+            device=device,
+            key=key,
+            progress=progress,
         )
+
+    def __repr__(self) -> str:
+        samples, size = self._passes.data.samples, self._passes.layout.size
+        return f"<Objective: {samples:,} samples, {size:,} parameters>"
 
 
 def passes_of(objective: Objective) -> Passes:
+    """The objective's passes, once its losses are known to be finite."""
     if not isinstance(objective, Objective):
         kind = type(objective)
         raise InvalidArgument(
             f"Expected a camber.jax.Objective, not a {kind.__module__}.{kind.__name__}."
         )
+    _ = objective._passes.losses
     return objective._passes
 
 
-def _function(name: str, value: Any) -> Any:
-    if not callable(value):
-        raise InvalidArgument(f"{name} must be a function, not a {type(value).__name__}.")
-    return value if isinstance(value, Hashable) else partial(value)
+def _key(seed: Any) -> jax.Array:
+    if seed is None:
+        return jax.random.fold_in(jax.random.key(secrets.randbits(31)), secrets.randbits(31))
+    if isinstance(seed, Integral):
+        return jax.random.key(int(seed))
+    shape, dtype = getattr(seed, "shape", None), getattr(seed, "dtype", float)
+    if shape == () and jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        return jax.random.clone(seed)
+    if shape == () and jnp.issubdtype(dtype, jnp.integer):
+        return jax.random.key(seed)
+    if shape == (2,) and dtype == jnp.uint32:
+        return jax.random.wrap_key_data(seed)
+    raise InvalidArgument(f"seed must be None, an integer or one JAX key, not {seed!r}.")
 
 
-@dataclass(frozen=True)
-class _Penalty:
-    """A penalty as a model of one sample, so that every kernel applies to it."""
-
-    function: Callable[[PyTree], jax.Array]
-
-    def __call__(self, params: PyTree, inputs: None) -> jax.Array:
-        value = jnp.asarray(self.function(params))
-        if value.shape != ():
-            raise CamberError(f"penalty must return a scalar, not shape {value.shape}.")
-        return value
-
-
-def _as_loss(output: jax.Array, targets: None) -> jax.Array:
-    return output
+def _scalar(penalty: Callable[[PyTree], jax.Array], params: PyTree, inputs: None) -> jax.Array:
+    value = jnp.asarray(penalty(params))
+    if value.shape != ():
+        raise CamberError(f"penalty must return a scalar, not shape {value.shape}.")
+    return value

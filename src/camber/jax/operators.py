@@ -13,7 +13,9 @@ from camber.jax.objective import Objective, passes_of
 from camber.jax.trees import ravel
 from camber.linalg.operator import Operator
 
-_WIDTH = 8  # vectors go through in blocks of this many and singly, so two programs serve every k
+# Vectors are multiplied in blocks of this many, and the rest one by one. Two compiled programs then
+# serve any number of vectors.
+_WIDTH = 8
 
 
 class _Curvature(Operator):
@@ -23,12 +25,17 @@ class _Curvature(Operator):
         self, objective: Objective, curvature: products.Curvature, *, penalised: bool = False
     ) -> None:
         self._passes = passes = passes_of(objective)
-        passes.check()
+        passes.require_parameters()
         layout = passes.layout
         shape = (layout.size, layout.size)
         super().__init__(shape, passes.dtype, passes.device, jnp, symmetric=True, rows=layout)
         self._options: dict[str, Any] = {"curvature": curvature, "penalised": penalised}
         self._progress, self._memory = passes.progress, passes.memory
+
+    @property
+    def product_eps(self) -> float:
+        """That of the coarsest parameter type, in which a half-precision model is run."""
+        return max(float(jnp.finfo(leaf.dtype).eps) for leaf in self._passes.params)
 
     def _matmat(self, V: jax.Array) -> jax.Array:
         count = V.shape[1]
@@ -47,7 +54,7 @@ class _Curvature(Operator):
 
     def __matmul__(self, other: Any) -> Any:
         leaves, structure = jax.tree.flatten(other)
-        if isinstance(other, Operator) or structure != self._passes.model.structure:
+        if isinstance(other, Operator) or structure != self._passes.structure:
             return super().__matmul__(other)
         layout = self._passes.layout
         shapes, expected = [jnp.shape(leaf) for leaf in leaves], list(layout.shapes.values())
@@ -78,7 +85,7 @@ class GGN(_Curvature):
 
     def __init__(self, objective: Objective) -> None:
         super().__init__(objective, products.gauss_newton)
-        self._passes.warn_if_flat()
+        self._passes.warn_if_linear()
 
 
 class EmpiricalFisher(_Curvature):

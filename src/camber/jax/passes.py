@@ -1,4 +1,4 @@
-"""Passes over the data: cut batches to fit, run compiled kernels on them, and weigh the results.
+"""Passes over the data: split batches to fit, run compiled kernels on them, and sum the results.
 
 A kernel is a function `(model, params, batch, *arrays, **options)` that knows only its batch.
 """
@@ -6,7 +6,7 @@ A kernel is a function `(model, params, batch, *arrays, **options)` that knows o
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,23 +14,37 @@ import numpy as np
 
 from camber.base.errors import CamberError, warn
 from camber.base.float32 import in_full_float32
-from camber.base.memory import free_bytes, require_fit
+from camber.base.memory import require_fit
 from camber.base.progress import progress_bar
-from camber.jax.coupling import find_coupling, probe
 from camber.jax.data import Data
-from camber.jax.footprint import footprint
-from camber.jax.model import Batch, Model
-from camber.jax.trees import Leaves, PyTree, signature, widen
+from camber.jax.graph import footprint
+from camber.jax.model import Batch, Functions, Model
+from camber.jax.products import transposed
+from camber.jax.trees import Leaves, PyTree, signature
 from camber.linalg.layout import Layout
 
 Kernel = Callable[..., PyTree]
-Options = tuple[tuple[str, Any], ...]
+
+# How a kernel runs the model: on its batch as a whole, or under vmap on each sample. "either" is
+# for a kernel that sums over samples, and takes a batch that cannot be split in one go.
+Mode = Literal["batch", "sample", "either"]
+
+SAMPLES_AT_ONCE = 16  # the gradients of more samples than this do not stay in the CPU's cache
+ONCE = Batch(None, None, np.arange(1))  # the batch that a penalty is run on
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def _compiled(kernel: Kernel, options: Options, model: Model, *arrays: Any) -> tuple[PyTree, Any]:
+@dataclass(frozen=True)
+class _Job:
+    """A kernel with its options: the part of a call that compiled code is specialised to."""
+
+    kernel: Kernel
+    options: tuple[tuple[str, Any], ...]
+
+
+@partial(jax.jit, static_argnums=0)
+def _compiled(job: _Job, model: Model, *arrays: Any) -> tuple[PyTree, Any]:
     """The kernel's result, and whether it is finite."""
-    result = kernel(model, *arrays, **dict(options))
+    result = job.kernel(model, *arrays, **dict(job.options))
     return result, jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(result)]).all()
 
 
@@ -44,81 +58,104 @@ def divide(tree: PyTree, divisor: float) -> PyTree:
     return jax.tree.map(lambda leaf: leaf / divisor, tree)
 
 
+def _generic_like(leaves: Leaves) -> Leaves:
+    """Arrays without a pattern. A sine of large steps compiles much faster than a generator."""
+    return [
+        jnp.sin(12.9898 * jnp.arange(x.size) + i + 1).reshape(x.shape).astype(x.dtype)
+        for i, x in enumerate(leaves)
+    ]
+
+
 def _is_curved(model: Model, params: Leaves, batch: Batch) -> jax.Array:
-    output, _, curve = model.split(params, batch)
-    tangent = jax.tree.map(
-        lambda x: jnp.cos(jnp.arange(x.size)).reshape(x.shape).astype(x.dtype), output
-    )
-    return jnp.array([x.any() for x in jax.tree.leaves(curve(tangent))]).any()
+    output, _, loss_hessian = model.split(params, batch)
+    return jnp.array([x.any() for x in loss_hessian(_generic_like(output))]).any()
 
 
-@dataclass(eq=False)
+@jax.jit
+def _losses_and_slopes(model: Model, params: Leaves, batch: Batch) -> jax.Array:
+    """(2, N): the losses, and their derivatives along one direction in the parameters.
+
+    The derivatives reveal what the losses hide behind a layer that was initialised to zero.
+    """
+    losses, vjp = jax.vjp(lambda point: model.losses(point, batch), params)
+    jvp = transposed(lambda cotangent: vjp(cotangent)[0], losses)
+    return jnp.stack([losses, jvp(_generic_like(params))])
+
+
+@dataclass(frozen=True, eq=False)
 class Passes:
-    """The state behind an `Objective`. The data is first read when it is needed."""
+    """Everything that an `Objective` consists of, and the loop over its data.
 
-    model: Model
-    named_params: dict[str, jax.Array]
-    read_data: Callable[[int], Data]
-    penalty: Model | None
-    reduction: str
+    Attributes:
+        params: The parameters' leaves, with `structure` as their pytree and `layout` as names.
+        divisor: What turns a sum over the samples into the objective's reduction.
+        budget: The bytes for the work on one micro-batch: `memory`, or its default.
+        key: The source of all Monte-Carlo samples.
+    """
+
+    functions: Functions
+    penalty: Functions | None
+    params: Leaves
+    structure: Any
+    layout: Layout
+    data: Data
+    divisor: float
     micro_batch: int | None
     memory: int | None
-    seed: int
+    budget: int
+    device: Any
+    key: Any
     progress: bool | None
-    _losses: jax.Array | None = None
-    _sizes: dict[Any, tuple[int, int]] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.params = list(self.named_params.values())
-        self.layout = Layout({name: leaf.shape for name, leaf in self.named_params.items()})
-        self.dtype = widen(jnp.zeros((), jnp.result_type(*self.params))).dtype
-        self.device = min(self.params[0].devices(), key=lambda device: device.id)
-        self.budget = self.memory or free_bytes(self.device) // 4
+    _footprints: dict[Any, int] = field(default_factory=dict)
 
     @cached_property
-    def data(self) -> Data:
-        return self.read_data(self.budget)
-
-    def check(self) -> jax.Array:
-        """The (N,) losses. The first call reads the data, and refuses a batch that is not sound."""
-        if self._losses is None:
-            parts = [losses for _, losses in self.each(Model.losses)]
-            self._losses = jnp.asarray(np.concatenate(parts))
-        return self._losses
+    def dtype(self) -> Any:
+        return jnp.promote_types(jnp.result_type(*self.params), jnp.float32)
 
     @cached_property
-    def divisor(self) -> float:
-        """What turns a sum over the samples into the objective's reduction."""
-        return self.data.samples if self.reduction == "mean" else 1
+    def losses(self) -> jax.Array:
+        """The (N,) losses. Computing them refuses data that gives a NaN or an infinity."""
+        return jnp.asarray(np.concatenate([losses for _, losses in self.each(Model.losses)]))
 
-    @cached_property
-    def coupling(self) -> str | None:
-        """Why the samples cannot be run apart, or `None` if they can."""
-        for index, batch in self.data:
-            rows = max(2, self._plan(probe, (), batch, ())[0])
-            for start in range(0, batch.size, rows):
-                first = max(0, min(start, batch.size - rows))  # one shape, so one compilation
-                window = batch.take(slice(first, first + rows))
-                if cause := find_coupling(self.model, self.params, window):
-                    return f"in batch {index}, {cause}"
-        return None
-
-    def require_independent(self, what: str) -> None:
-        if self.coupling:
+    def require_parameters(self) -> None:
+        if not any(part and part.uses_parameters() for part in (self.functions, self.penalty)):
             raise CamberError(
-                f"{what} needs samples that do not affect each other, but {self.coupling}. Run the "
-                "model in evaluation mode, or give each sample its own random key among the inputs."
+                "The loss depends on none of the parameters, so all its derivatives are zero. "
+                "apply must use its first argument, not a copy of the parameters that it closes "
+                "over, and not only under stop_gradient."
             )
+
+    @in_full_float32
+    def require_independent(self, what: str) -> None:
+        """Refuses batches whose samples are seen to affect each other.
+
+        A batch that is not proved independent is run again with half its samples replaced, and
+        the other half must keep every bit. Passing this proves nothing and allows nothing: such a
+        batch is still never split, so its results are the derivatives of each sample's loss.
+        """
+        for index, batch in self.data:
+            if not (obstacle := self.functions.obstacle(batch, 1)):
+                continue
+            run = partial(_losses_and_slopes, self.functions.model(batch), self.params)
+            self.functions.model(batch).program.require_unchanged()
+            before, rows = np.asarray(run(batch)), np.arange(batch.size)
+            for kept in (rows % 2 == 0, rows % 2 == 1):
+                after = np.asarray(run(batch.take(np.where(kept, rows, (rows - 1) % batch.size))))
+                if not np.array_equal(before[:, kept], after[:, kept], equal_nan=True):
+                    raise CamberError(
+                        f"{what} needs samples that do not affect each other, but in batch {index} "
+                        f"a sample's loss changes when other samples are replaced: {obstacle}. "
+                        "Batch normalisation in training mode does that, and so does a loss that "
+                        "compares samples. Run the model in evaluation mode."
+                    )
 
     def by_batch(self) -> Iterator["Passes"]:
         """Passes over one batch each, weighted so that their mean is the whole."""
         count = sum(1 for _ in self.data)
         for index, batch in self.data:
-            part = replace(self, _losses=None)
-            part.data, part.divisor = self.data.only(index, batch), self.divisor / count
-            yield part
+            yield replace(self, data=self.data.only(index, batch), divisor=self.divisor / count)
 
-    def warn_if_flat(self) -> None:
+    def warn_if_linear(self) -> None:
         """A linear loss has a zero GGN, which is rarely what was meant."""
         if not any(curved for _, curved in self.each(_is_curved)):
             warn(
@@ -127,40 +164,43 @@ class Passes:
             )
 
     def each(
-        self, kernel: Kernel, *arrays: Any, rows: int | None = None, **options: Any
+        self, kernel: Kernel, *arrays: Any, mode: Mode = "batch", **options: Any
     ) -> Iterator[tuple[Batch, PyTree]]:
-        """Each piece of the data, of at most `rows` samples, with the kernel's result on it."""
-        static = tuple(options.items())
+        """One pass: each micro-batch, with the kernel's result on it."""
+        job = _Job(kernel, tuple(options.items()))
         with progress_bar(self.progress, "camber", self.data.samples, "sample") as bar:
             for index, batch in self.data:
-                for piece in self._pieces(kernel, static, batch, arrays, rows):
-                    where = f"batch {index}"
-                    yield piece, self._run(kernel, static, self.model, piece, arrays, where)
-                    bar.update(piece.size)
+                for model, part in self._micro_batches(job, batch, arrays, mode):
+                    yield part, self._run(job, model, part, arrays, f"batch {index}")
+                    bar.update(part.size)
 
     def total(
         self,
         kernel: Kernel,
         *arrays: Any,
         penalised: bool = False,
-        rows: int | None = None,
+        mode: Mode = "batch",
         **options: Any,
     ) -> PyTree:
         """The objective's reduction of a kernel that sums over its samples."""
         total = None
-        for _, result in self.each(kernel, *arrays, rows=rows, **options):
+        for _, result in self.each(kernel, *arrays, mode=mode, **options):
             total = result if total is None else add(total, result)
         total = divide(total, self.divisor)
         if penalised and self.penalty is not None:
-            once, static = Batch(None, None, np.arange(1)), tuple(options.items())
-            total = add(total, self._run(kernel, static, self.penalty, once, arrays, "the penalty"))
+            job, model = _Job(kernel, tuple(options.items())), self.penalty.model(ONCE)
+            total = add(total, self._run(job, model, ONCE, arrays, "the penalty"))
         return total
 
     @in_full_float32
-    def _run(
-        self, kernel: Kernel, options: Options, model: Model, batch: Batch, arrays: Any, where: str
-    ) -> PyTree:
-        result, finite = _compiled(kernel, options, model, self.params, batch, *arrays)
+    def _run(self, job: _Job, model: Model, batch: Batch, arrays: Any, where: str) -> PyTree:
+        self._footprint(job, model, batch, arrays)
+        if any(isinstance(x, jax.Array) and x.is_deleted() for x in model.arrays):
+            raise CamberError(
+                "A large array that apply or loss closes over has been donated or deleted. Build a "
+                "new objective, or let the function close over a copy."
+            )
+        result, finite = _compiled(job, model, self.params, batch, *arrays)
         if isinstance(finite, jax.core.Tracer) or finite:
             return result
         if not all(jnp.isfinite(x).all() for x in arrays if jnp.issubdtype(x.dtype, jnp.floating)):
@@ -170,31 +210,52 @@ class Passes:
             "parameters; `jax.debug_nans` finds the operation."
         )
 
-    def _pieces(
-        self, kernel: Kernel, options: Options, batch: Batch, arrays: Any, limit: int | None
-    ) -> Iterator[Batch]:
-        rows, whole = self._plan(kernel, options, batch, arrays, limit)
-        if rows < batch.size and not self.coupling:
-            yield from (batch.take(slice(i, i + rows)) for i in range(0, batch.size, rows))
+    def _micro_batches(
+        self, job: _Job, batch: Batch, arrays: Any, mode: Mode
+    ) -> Iterator[tuple[Model, Batch]]:
+        functions, whole = self.functions, self.functions.model(batch)
+        obstacle = None if mode == "batch" else functions.obstacle(batch, 1)
+        if mode == "sample" or (mode == "either" and not obstacle):
+            model, batch = (
+                (whole, batch.unsplit()) if obstacle else (functions.model(batch, 1), batch)
+            )
+            most = min(batch.size, SAMPLES_AT_ONCE, self.micro_batch or batch.size)
+            first = batch if most == batch.size else batch.take(slice(most))
+            size = self._fitting(most, self._footprint(job, model, first, arrays))
+            yield from ((model, part) for part in _split(batch, size))
             return
-        if rows < batch.size:
-            advice = f"It cannot be cut: {self.coupling}. Use smaller batches, or raise `memory`."
+        batch = batch.unsplit() if obstacle else batch
+        needed = self._footprint(job, whole, batch, arrays)
+        size = min(self._fitting(batch.size, needed), self.micro_batch or batch.size)
+        for part_size in {size, batch.size % size} - {0}:
+            obstacle = obstacle or functions.obstacle(batch, part_size)
+        if not obstacle:
+            yield from ((functions.model(part), part) for part in _split(batch, size))
+            return
+        if size < batch.size:
+            advice = f"It cannot be split: {obstacle}. Use smaller batches, or raise `memory`."
             what = f"A batch of {batch.size} samples"
-            require_fit(what, whole, advice, device=self.device, budget=self.memory)
-        yield batch
+            require_fit(what, needed, advice, device=self.device, budget=self.memory)
+        yield whole, batch
+
+    def _fitting(self, size: int, needed: int) -> int:
+        """How many samples fit in the budget, if `size` of them take `needed` bytes."""
+        fitting = max(1, size * self.budget // max(1, needed))
+        # A power of two, so that few shapes occur and need compiling.
+        return size if fitting >= size else 1 << (fitting.bit_length() - 1)
 
     @in_full_float32
-    def _plan(
-        self, kernel: Kernel, options: Options, batch: Batch, arrays: Any, limit: int | None = None
-    ) -> tuple[int, int]:
-        """The samples to run at once, and the bytes that the whole batch would take."""
-        key = (kernel, options, signature((batch, arrays)), limit)
-        if key not in self._sizes:
-            traced = _compiled.trace(kernel, options, self.model, self.params, batch, *arrays)
-            whole = footprint(traced.jaxpr.jaxpr)
-            rows = min(batch.size, self.micro_batch or batch.size, limit or batch.size)
-            fitting = max(1, batch.size * self.budget // whole)
-            if fitting < rows:
-                rows = 1 << (fitting.bit_length() - 1)  # few shapes, so few compilations
-            self._sizes[key] = rows, whole
-        return self._sizes[key]
+    def _footprint(self, job: _Job, model: Model, batch: Batch, arrays: Any) -> int:
+        """The bytes that a call takes. This is where its kernel is first traced."""
+        key = job, id(model), signature((batch, arrays))
+        if key not in self._footprints:
+            model.program.require_unchanged()
+            traced = _compiled.trace(job, model, self.params, batch, *arrays)
+            self._footprints[key] = footprint(traced.jaxpr)
+        return self._footprints[key]
+
+
+def _split(batch: Batch, size: int) -> Iterator[Batch]:
+    if size >= batch.size:
+        return iter([batch])
+    return (batch.take(slice(start, start + size)) for start in range(0, batch.size, size))

@@ -17,32 +17,32 @@ Curvature = Callable[[Model, Leaves, Batch], Linear]
 
 def transposed(linear: Linear, like: PyTree) -> Linear:
     """The transpose of a linear function whose argument is shaped as `like`."""
-    _, pull = jax.vjp(linear, jax.tree.map(jnp.zeros_like, like))
-    return lambda vector: pull(vector)[0]
+    _, vjp = jax.vjp(linear, jax.tree.map(jnp.zeros_like, like))
+    return lambda vector: vjp(vector)[0]
 
 
 def hessian(model: Model, params: Leaves, batch: Batch) -> Linear:
-    _, pull = jax.vjp(lambda point: jax.grad(model.total)(point, batch), params)
-    return lambda vector: pull(vector)[0]
+    _, vjp = jax.vjp(lambda point: jax.grad(model.total)(point, batch), params)
+    return lambda vector: vjp(vector)[0]
 
 
 def gauss_newton(model: Model, params: Leaves, batch: Batch) -> Linear:
-    output, pull, curve = model.split(params, batch)
-    push = transposed(pull, output)
-    return lambda vector: pull(curve(push(vector)))
+    output, vjp, loss_hessian = model.split(params, batch)
+    jvp = transposed(vjp, output)
+    return lambda vector: vjp(loss_hessian(jvp(vector)))
 
 
 def empirical_fisher(model: Model, params: Leaves, batch: Batch) -> Linear:
-    """Σ gₙ⟨gₙ, v⟩ as a product with the Jacobian of the losses, which forms no gₙ."""
-    losses, pull = jax.vjp(lambda point: model.losses(point, batch), params)
-    push = transposed(lambda cotangent: pull(cotangent)[0], losses)
-    return lambda vector: pull(push(vector))[0]
+    """Σ gₙ⟨gₙ, v⟩ as a jvp and a vjp of the losses, so that no gradient gₙ is formed."""
+    losses, vjp = jax.vjp(lambda point: model.losses(point, batch), params)
+    jvp = transposed(lambda cotangent: vjp(cotangent)[0], losses)
+    return lambda vector: vjp(jvp(vector))[0]
 
 
 def multiply(
     model: Model, params: Leaves, batch: Batch, vectors: jax.Array, *, curvature: Curvature
 ) -> jax.Array:
-    """The product with (P, k) vectors."""
+    """The (P, k) product with (P, k) vectors."""
     linear = curvature(model, params, batch)
 
     def product(vector: jax.Array) -> jax.Array:

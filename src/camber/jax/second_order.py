@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from camber.base.errors import InvalidArgument
 from camber.base.float32 import in_full_float32
 from camber.jax.diagonals import hessian_diagonal
-from camber.jax.trees import PyTree, ravel, unravel
+from camber.jax.graph import trace
+from camber.jax.softmax import stabilised
+from camber.jax.trees import Leaves, PyTree, ravel, unravel
 
 ScalarLoss = Callable[[PyTree, Any, Any], jax.Array]
 
@@ -36,10 +38,9 @@ def hvp(loss: ScalarLoss, v: PyTree, params: PyTree, inputs: Any, targets: Any) 
         raise InvalidArgument(
             f"v must have shape ({size},) or be a pytree like params; its shapes are {shapes}."
         )
-    gradient = jax.grad(lambda point: loss(jax.tree.unflatten(structure, point), inputs, targets))
-    return jax.tree.unflatten(
-        structure, jax.jvp(gradient, [leaves], [unravel(ravel(parts), leaves)])[1]
-    )
+    function = _accurate(loss, structure, leaves, inputs, targets)
+    _, vjp = jax.vjp(jax.grad(function), leaves)  # a custom_vjp has no forward mode
+    return jax.tree.unflatten(structure, vjp(unravel(ravel(parts), leaves))[0])
 
 
 @in_full_float32
@@ -56,11 +57,7 @@ def hessian_diag(loss: ScalarLoss, params: PyTree, inputs: Any, targets: Any) ->
         A (P,) vector in the order of `ravel_pytree`.
     """
     leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, params))
-    return ravel(
-        hessian_diagonal(
-            lambda point: loss(jax.tree.unflatten(structure, point), inputs, targets), leaves
-        )
-    )
+    return ravel(hessian_diagonal(_accurate(loss, structure, leaves, inputs, targets), leaves))
 
 
 @in_full_float32
@@ -81,5 +78,21 @@ def fisher_diag(
     Returns:
         A (P,) vector in the order of `ravel_pytree`.
     """
-    gradient = jax.grad(negative_log_likelihood)(params, inputs, targets)
-    return ravel(jax.tree.leaves(gradient)) ** 2
+    leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, params))
+    function = _accurate(negative_log_likelihood, structure, leaves, inputs, targets)
+    return ravel(jax.grad(function)(leaves)) ** 2
+
+
+def _accurate(
+    loss: ScalarLoss, structure: Any, leaves: Leaves, inputs: Any, targets: Any
+) -> Callable[[Leaves], jax.Array]:
+    """The loss as a function of the leaves, with its softmaxes in their accurate form."""
+
+    def function(point: Leaves) -> jax.Array:
+        return loss(jax.tree.unflatten(structure, point), inputs, targets)
+
+    try:
+        graph = stabilised(trace(function, leaves))
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+        return function  # it needs concrete values, so it can only be differentiated as it runs
+    return lambda point: graph(*point)[0]

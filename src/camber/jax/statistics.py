@@ -1,4 +1,4 @@
-"""Statistics of the per-sample gradients, which are formed a piece at a time and reduced."""
+"""Statistics of the per-sample gradients, which are formed one micro-batch at a time."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -20,13 +20,13 @@ from camber.jax.passes import Passes, add, divide
 from camber.jax.trees import Leaves
 
 STATISTICS = (SampleSquaredNorms, ClippedGradient, SecondMoment, Variance)
-PIECE = 16  # samples whose gradients exist at once; more falls out of the cache
 
 
 class _Spread(NamedTuple):
-    """A mean, as one of the samples plus an offset, and the sum of squares around it.
+    """The mean of some gradients, `anchor + offset`, and their sum of squares around it.
 
-    Differences from a sample are exact where the mean dwarfs the spread.
+    The anchor is one of the gradients. Differences from it are exact even if the mean is much
+    larger than the spread, where differences from a rounded mean would not be.
     """
 
     anchor: jax.Array
@@ -76,15 +76,15 @@ def _reduce(
 def statistics(passes: Passes, quantities: Sequence[Quantity]) -> dict[Quantity, Leaves]:
     """Any of `STATISTICS`, from one pass."""
     totals: dict[Quantity, Any] = {}
-    for piece, results in passes.each(_reduce, rows=PIECE, quantities=tuple(quantities)):
-        seen = int(piece.positions[0])
+    for part, results in passes.each(_reduce, mode="sample", quantities=tuple(quantities)):
+        seen = int(part.positions[0])
         for quantity, result in zip(quantities, results, strict=True):
             if isinstance(quantity, SampleSquaredNorms):
                 totals.setdefault(quantity, []).append(result)
             elif not seen:
                 totals[quantity] = result
             elif isinstance(quantity, Variance):
-                totals[quantity] = _merge(totals[quantity], result, float(seen), float(piece.size))
+                totals[quantity] = _merge(totals[quantity], result, float(seen), float(part.size))
             else:
                 totals[quantity] = add(totals[quantity], result)
 
@@ -106,7 +106,7 @@ def _flat_gradients(model: Model, params: Leaves, batch: Batch) -> jax.Array:
 
 
 def gram(passes: Passes) -> jax.Array:
-    """The (N, N) inner products. Gradients that do not fit are computed again, band by band."""
+    """The (N, N) inner products. If the gradients do not fit, each band of rows takes a pass."""
     count, itemsize = passes.data.samples, passes.dtype.itemsize
     advice = "Use fewer samples."
     require_fit("SampleGram", 2 * count**2 * itemsize, advice, device=passes.device)
@@ -114,12 +114,12 @@ def gram(passes: Passes) -> jax.Array:
     band = max(1, passes.budget // (2 * passes.layout.size * itemsize))
     for first in range(0, count, band):
         held: list[tuple[Any, jax.Array]] = []
-        for piece, gradients in passes.each(_flat_gradients, rows=PIECE):
-            inside = (first <= piece.positions) & (piece.positions < first + band)
+        for part, gradients in passes.each(_flat_gradients, mode="sample"):
+            inside = (first <= part.positions) & (part.positions < first + band)
             if inside.any():
-                held.append((piece.positions[inside], gradients[inside]))
+                held.append((part.positions[inside], gradients[inside]))
             for positions, rows in held:
-                result[np.ix_(positions, piece.positions)] = jnp.inner(rows, gradients)
+                result[np.ix_(positions, part.positions)] = jnp.inner(rows, gradients)
     for row in range(count):
         result[row, :row] = result[:row, row]
     return jnp.asarray(result)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from camber.base.errors import InvalidArgument
 
@@ -25,8 +26,12 @@ def named_leaves(params: PyTree) -> dict[str, jax.Array]:
         raise InvalidArgument("params holds no array.")
     leaves = {}
     for name, (_, leaf) in zip(names, paths, strict=True):
+        if isinstance(leaf, jax.core.Tracer):
+            raise InvalidArgument(
+                f"The parameter {name!r} is traced. Build the objective outside jit, grad and vmap."
+            )
         kind = getattr(leaf, "dtype", type(leaf).__name__)
-        if not isinstance(leaf, float) and not (hasattr(leaf, "dtype") and is_real(leaf)):
+        if not isinstance(leaf, float) and not is_real(leaf):
             raise InvalidArgument(
                 f"The parameter {name!r} is of type {kind}, not a real floating-point array. "
                 "Take it out of params and let the function close over it."
@@ -36,16 +41,18 @@ def named_leaves(params: PyTree) -> dict[str, jax.Array]:
 
 
 def is_real(array: Any) -> bool:
-    return jnp.issubdtype(array.dtype, jnp.floating)
+    return hasattr(array, "dtype") and jnp.issubdtype(array.dtype, jnp.floating)
 
 
 def snapshot(array: Any) -> jax.Array:
-    """A JAX array that later writes to `array` do not reach."""
-    return array if isinstance(array, jax.Array) else jnp.array(array)
+    """A copy, which survives both a write to `array` and its donation to a jitted function."""
+    if isinstance(array, jax.Array):
+        return jax.device_put(array, may_alias=False)
+    return jax.device_put(np.array(array) if isinstance(array, np.ndarray) else jnp.array(array))
 
 
 def widen(tree: PyTree) -> PyTree:
-    """In float32 at least, which is what every sum is taken in."""
+    """The tree with its half-precision leaves in float32, so that sums over them are accurate."""
     return jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), tree)
 
 
@@ -60,6 +67,6 @@ def unravel(vector: jax.Array, like: Sequence[jax.Array]) -> Leaves:
 
 
 def signature(tree: PyTree) -> tuple[Any, ...]:
-    """What a compiled function is specialised to."""
+    """The structure, shapes and dtypes of a tree, which is all that a trace sees of it."""
     leaves, structure = jax.tree.flatten(tree)
-    return structure, *((jnp.shape(leaf), jnp.result_type(leaf)) for leaf in leaves)
+    return structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
