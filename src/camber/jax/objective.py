@@ -59,8 +59,8 @@ class Objective:
         seed: int | jax.Array | None = None,
         progress: bool | None = None,
     ) -> None:
-        for name, function in {"apply": apply, "loss": loss, "penalty": penalty or len}.items():
-            if not callable(function):
+        for name, function in {"apply": apply, "loss": loss, "penalty": penalty}.items():
+            if not callable(function) and not (name == "penalty" and function is None):
                 raise InvalidArgument(
                     f"{name} must be a function, not a {type(function).__name__}."
                 )
