@@ -3,7 +3,6 @@
 import copy
 from dataclasses import dataclass, field
 from functools import cached_property
-from unittest import mock
 
 import torch
 from torch import nn
@@ -47,15 +46,6 @@ def assert_near(actual, expected, tolerance=1e-9):
     assert (actual.double() - expected.double()).norm() <= tolerance * expected.double().norm()
 
 
-def backward_passes(objective, *quantities):
-    """The number of cotangents in each pass of a repeated `collect`."""
-    camber.collect(objective, *quantities)  # the first call also runs experiments
-    with mock.patch("torch.autograd.grad", wraps=torch.autograd.grad) as grad:
-        camber.collect(objective, *quantities)
-    calls = grad.call_args_list
-    return [len(args[2][0]) if options.get("is_grads_batched") else 1 for args, options in calls]
-
-
 @dataclass
 class Problem:
     """`terms` is the unreduced form of a loss function; `link` a last layer that counts as loss."""
@@ -72,7 +62,13 @@ class Problem:
     def objective(self, *sizes, **options):
         model = self.model if self.link is None else nn.Sequential(self.model, self.link)
         data = cut(self.batch, *sizes) if sizes else self.batch
-        options = {"forward": self.forward, "single_batch": not sizes, **self.options, **options}
+        options = {
+            "forward": self.forward,
+            "single_batch": not sizes,
+            "seed": 0,
+            **self.options,
+            **options,
+        }
         return camber.Objective(model, self.loss, data, **options)
 
     @property

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
         SqrtGGN as SqrtGGN,
         Variance as Variance,
     )
+    from camber.capture.rules import register_rule as register_rule
     from camber.curvature.computed_loss import (
         exact_hessian as exact_hessian,
         hessian_vector_product as hessian_vector_product,
@@ -46,7 +47,6 @@ if TYPE_CHECKING:
     from camber.curvature.gauss_newton import GGN as GGN, EmpiricalFisher as EmpiricalFisher
     from camber.curvature.hessian import Hessian as Hessian
     from camber.curvature.jacobian import Jacobian as Jacobian
-    from camber.graph.rules import register_rule as register_rule
     from camber.linalg.algorithms.eigen import eigh as eigh
     from camber.linalg.algorithms.estimators import diagonal as diagonal, trace as trace
     from camber.linalg.algorithms.quadrature import density as density, logdet as logdet
@@ -75,7 +75,7 @@ _HOMES = {
     "linalg.algorithms.solvers": ["solve"],
     "objective.objective": ["Objective"],
     "objective.losses.causal": ["CausalLMLoss"],
-    "graph.rules": ["register_rule"],
+    "capture.rules": ["register_rule"],
     "curvature.hessian": ["Hessian"],
     "curvature.gauss_newton": ["GGN", "EmpiricalFisher"],
     "curvature.jacobian": ["Jacobian"],

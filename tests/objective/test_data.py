@@ -125,9 +125,10 @@ def test_quantities_share_one_pass_and_products_keep_their_graphs(problem):
     objective = problem.objective(30, 36)
     quantities = camber.Variance(), camber.DiagGGN(), camber.KFAC(), camber.ClippedGradient(1.0)
     operator = camber.Hessian(objective)
-    camber.collect(objective, *quantities), operator @ torch.ones(43)
     calls = []
     problem.model.register_forward_pre_hook(lambda module, inputs: calls.append(1))
+    camber.collect(objective, *quantities), operator @ torch.ones(43)
+    calls.clear()
     camber.collect(objective, *quantities), operator @ torch.ones(43, 3)
     assert len(calls) == 2
 

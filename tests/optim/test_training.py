@@ -150,8 +150,9 @@ def test_a_scheduler_sets_the_rate(build):
         by_hand.param_groups[0].update(
             {k: scheduled.param_groups[0][k] for k in ("lr", "momentum")}
         )
-        train(model, scheduled, [seed])
-        train(twin, by_hand, [seed])
+        for pair in [(model, scheduled), (twin, by_hand)]:
+            torch.manual_seed(seed)
+            train(*pair, [seed])
         scheduler.step()
     assert same(model.state_dict(), twin.state_dict())
 

@@ -1,6 +1,3 @@
-import math
-from unittest import mock
-
 import pytest
 import torch
 from hypothesis import assume, given, settings, strategies as st
@@ -8,9 +5,6 @@ from torch import nn
 from torch.nn import functional as F
 
 import camber
-from camber.objective import allocation
-from camber.quantities.kronecker import factors
-from camber.quantities.kronecker.backlog import Backlog
 from tests import zoo
 from tests.reference import Net, Problem, assert_near, classification, flat, mlp
 
@@ -150,8 +144,7 @@ def test_rows_that_wait_for_a_product_are_all_counted(sizes, memory):
     x, y = (torch.randn(sum(sizes), 300, dtype=torch.float64) for _ in range(2))
     model = Net(run, layer=nn.Linear(300, 300).double())
     objective = Problem(model, nn.MSELoss(reduction="sum"), (x, y)).objective(*sizes, memory=memory)
-    with mock.patch.object(allocation, "empty", lambda like, shape: like.new_full(shape, math.nan)):
-        block = camber.collect(objective, camber.KFAC(empirical=True)).blocks["layer.weight"]
+    block = camber.collect(objective, camber.KFAC(empirical=True)).blocks["layer.weight"]
     slopes = 2 * (model.layer(x) - y)
     assert_near(block.factors[0], slopes.T @ slopes)
     assert_near(block.factors[1], x.T @ x / len(x))
@@ -172,10 +165,12 @@ def test_few_rows_give_what_their_matrix_gives(layer, kind, bias):
     model = nn.Sequential(WIDE_LAYERS[layer](), nn.Flatten()).double()
     batch = torch.randn(5, 4, size, size, dtype=torch.float64), torch.randint(12, (5,))
     objective = Problem(model, nn.CrossEntropyLoss(), batch).objective(3, 2)
-    found = camber.collect(objective, kind(bias=bias))
+    found = camber.collect(objective, kind(bias=bias, empirical=True))
     assert [bool(side.thin) for side in found.parts[0].sides] == [True, bias == "separate"]
-    with mock.patch.object(factors, "Backlog", return_value=Backlog(0)):
-        expected = camber.collect(objective, kind(bias=bias))
+    # Many copies of the data have the same factors, and too many rows to stay in that form.
+    copies = camber.Objective(model, nn.CrossEntropyLoss(), [batch] * 20)
+    expected = camber.collect(copies, kind(bias=bias, empirical=True))
+    assert not any(side.thin for side in expected.parts[0].sides)
     assert_near(found.to_dense(), expected.to_dense())
     assert_near(found.inverse(0.1).to_dense(), expected.inverse(0.1).to_dense())
 

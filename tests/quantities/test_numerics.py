@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 import camber
-from camber.objective import cutting
 from tests import zoo
 from tests.reference import Net, Problem, assert_near, classification, cut, flat, mlp
 
@@ -91,9 +90,7 @@ def test_a_gradient_that_is_not_finite_is_an_error():
 
 
 @pytest.mark.parametrize("flatten", ["view", "strides"])
-def test_large_images_run_in_tuned_pieces(flatten, monkeypatch):
-    monkeypatch.setattr(cutting, "is_intel_with_avx512", lambda: False)  # or one piece holds all
-
+def test_large_images_run_in_any_layout(flatten):
     def run(self, x):
         hidden = self.body(x)
         return self.head(

@@ -14,12 +14,13 @@ import torch.distributed as dist
 
 from camber.base.errors import InvalidArgument
 from camber.cli import demo, pretrained, user_code
-from camber.objective import parameters, ranks
+from camber.objective import parameters
 from camber.objective.objective import Objective
 from camber.report import output
 from camber.report.measurement import Announce, measure
 from camber.report.subject import Subject
 from camber.report.summary import summary
+from camber.runtime import ranks
 
 
 def run(options: Namespace) -> None:
@@ -62,8 +63,8 @@ def _subject(options: Namespace, group: Any, announce: Announce) -> Subject:
 
 def _apply(options: Namespace, objective: Objective, device: torch.device | None) -> None:
     """Lets the options override the objective's own settings."""
-    if options.seed is not None:
-        objective.seed = options.seed
+    if options.seed is not None or not objective.has_own_seed:  # A report is repeatable.
+        objective.seed = options.seed or 0
     if options.params:
         objective.layout = parameters.choose(objective.model, options.params)
     for module in (objective.model, objective.loss):
@@ -75,7 +76,7 @@ def _apply(options: Namespace, objective: Objective, device: torch.device | None
         home = next(objective.model.parameters()).device
         sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if home.type == "cpu" else 1
         memory = objective.budget(home) // sharing
-    objective.memory = objective._budget = min(ranks.gather(objective.group, memory))
+    objective.memory = min(ranks.gather(objective.group, memory))
 
 
 def _device(name: str | None) -> torch.device | None:

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from camber.base.errors import CamberError
-from camber.objective import batches, ranks
+from camber.objective import batches
 from camber.objective.batches import Batch
 from camber.objective.data import Data
-from camber.objective.isolation import private_randomness
 from camber.objective.objective import Objective
 from camber.report.findings import Preview
 from camber.report.subject import Subject, preview_of
+from camber.runtime import ranks
+from camber.runtime.randomness import GENERATORS, Randomness
 
 
 class _Share:
@@ -70,7 +71,7 @@ def portion(title: str, objective: Objective, samples: int | None, group: Any) -
 
 def _require_same_data(source: Iterable[Batch], group: Any) -> Iterable[Batch]:
     """Refuses data that the user has sharded already: sharding it again would drop most of it."""
-    with private_randomness([], 0):
+    with Randomness([], GENERATORS).seeded(0):
         start = list(itertools.islice(source, 1))
     marks = [
         (leaf.shape, float(leaf.detach().cpu().to(torch.float64).nan_to_num().sum()))

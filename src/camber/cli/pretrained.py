@@ -16,12 +16,12 @@ from camber.base.errors import CamberError
 from camber.cli.arguments import BATCH_SIZE, MAX_LENGTH, SAMPLES
 from camber.cli.image_folder import find_images, match_classes, open_image
 from camber.cli.text_file import read_texts
-from camber.objective import ranks
 from camber.objective.losses.causal import CausalLMLoss
 from camber.objective.objective import Objective
 from camber.report.findings import Preview
 from camber.report.subject import Subject, thumbnail
 from camber.report.wording import counted
+from camber.runtime import ranks
 
 Item = TypeVar("Item")
 

@@ -10,13 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from camber.autograd.second_order import second_order_safe
+from camber.autograd.vjp import gradients
 from camber.base.errors import CamberError, InvalidArgument
 from camber.base.memory import require_fit
-from camber.objective.batched import Hooks, pull_back_many
-from camber.objective.existing_graph import second_order_safe
-from camber.objective.nodes import gradients, walk
-
-_CHUNK_BYTES = 2**27
 
 
 def _as_list(tensors: Tensor | Iterable[Tensor], name: str) -> list[Tensor]:
@@ -68,8 +65,8 @@ def hessian_vector_product(
             f"{[tuple(v.shape) for v in given]}."
         )
     with second_order_safe(loss, variables=second):
-        slopes = gradients([loss], first, create_graph=True)
-        return tuple(gradients(slopes, second, [vector.detach() for vector in given]))
+        first_derivatives = gradients([loss], first, create_graph=True)
+        return tuple(gradients(first_derivatives, second, [vector.detach() for vector in given]))
 
 
 def hessians(loss: Tensor, params: Tensor | Iterable[Tensor]) -> tuple[Tensor, ...]:
@@ -102,19 +99,13 @@ def _require_room(size: int, tensors: Sequence[Tensor]) -> None:
 
 
 def _dense(loss: Tensor, tensors: list[Tensor]) -> Tensor:
-    slope = torch.cat([g.flatten() for g in gradients([loss], tensors, create_graph=True)])
-    size, sizes = len(slope), [tensor.numel() for tensor in tensors]
-    matrix = slope.new_zeros(size, size)
-    entries = sum(torch.Size(m.shape).numel() for n in walk(loss) for m in n._input_metadata)
-    step = max(1, _CHUNK_BYTES // (entries * slope.element_size()))
-    for start in range(0, size, step):
-        rows = matrix[start : start + step]
-        units = torch.zeros_like(rows)
-        units.diagonal(start).fill_(1)
-        products = pull_back_many(slope, tensors, units, Hooks.UNKNOWN)
-        for block, part in zip(rows.split(sizes, 1), products, strict=True):
-            if part is not None:
-                block.copy_(part.reshape(block.shape))
+    gradient = torch.cat([g.flatten() for g in gradients([loss], tensors, create_graph=True)])
+    matrix = gradient.new_zeros(len(gradient), len(gradient))
+    # The user's graph may have hooks that it does not show, so the rows come one at a time.
+    for index, row in enumerate(matrix):
+        unit = torch.zeros_like(row)
+        unit[index] = 1
+        torch.cat([g.flatten().to(row) for g in gradients([gradient], tensors, [unit])], out=row)
     if not bool(matrix.isfinite().all()):
         raise CamberError("The Hessian is not finite: the loss has no second derivative here.")
     return matrix

@@ -7,26 +7,26 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from camber.autograd.second_order import Tensors
 from camber.base.errors import require_choice, require_count
 from camber.curvature.jacobian import Linearization
 from camber.curvature.operator import CurvatureOperator, Product
-from camber.objective.evaluation import Piece
 from camber.objective.losses.base import BatchLoss
 from camber.objective.losses.given import refuse_curvature
 from camber.objective.objective import Objective
-from camber.objective.ranks import Tally
-from camber.objective.second_order import Tensors
-from camber.objective.sweep import Sweep
+from camber.runtime.derivative_checks import DerivativeChecks
+from camber.runtime.micro_batch import MicroBatch
+from camber.runtime.ranks import Counts
 
-Middle = Callable[[Tensor], Tensor]
+Middle = tuple[Tensor, Callable[[Tensor], Tensor]]
+"""The output, and the product of M with a tensor like it."""
 
 
-def _prepare(middle_of: Callable[[Piece], Middle], sweep: Sweep, piece: Piece) -> Product:
-    if sweep.per_sample:
-        sweep.require_samples(piece)
-    middle = middle_of(piece)
-    sweep.check_derivatives(piece, second=False)
-    jacobian = Linearization(piece.loss.output, sweep.parameters)
+def _prepare(
+    middle_of: Callable[[MicroBatch], Middle], micro_batch: MicroBatch, checks: DerivativeChecks
+) -> Product:
+    output, middle = middle_of(micro_batch)
+    jacobian = Linearization(output, checks)
 
     def product(vector: Tensors, wanted: Tensors) -> list[Tensor | None]:
         return jacobian.transposed_times(middle(jacobian.times(vector)), wanted)
@@ -34,58 +34,60 @@ def _prepare(middle_of: Callable[[Piece], Middle], sweep: Sweep, piece: Piece) -
     return product
 
 
-def _exact(piece: Piece) -> Middle:
-    return piece.loss.hessian_times
-
-
 def _outer_by_sample(loss: BatchLoss, column: Tensor, tangent: Tensor) -> Tensor:
     return column * loss.spread(loss.sum_by_sample(column * tangent))
 
 
-def _sampled(count: int, piece: Piece) -> Middle:
-    loss, generator = piece.loss, piece.generator()
-    start = generator.get_state()
+def _outer_by_term(loss: BatchLoss, column: Tensor, tangent: Tensor) -> Tensor:
+    return column * loss.sum_by_term(column * tangent)
+
+
+def _exact(micro_batch: MicroBatch) -> Middle:
+    return micro_batch.loss.joint_hessian()
+
+
+def _sampled(count: int, micro_batch: MicroBatch) -> Middle:
+    loss, generator = micro_batch.loss, micro_batch.generator()
+    start, outer = generator.get_state(), _outer_by_term if loss.owner is None else _outer_by_sample
 
     def middle(tangent: Tensor) -> Tensor:
         total = torch.zeros_like(tangent, dtype=torch.promote_types(tangent.dtype, torch.float32))
-        for sign, column in loss.draws(count, generator.set_state(start)):  # drawn again, not held
-            if loss.owner is None:
-                total.add_(column * loss.sum_by_term(column * tangent), alpha=sign)
-            else:
-                total.add_(_outer_by_sample(loss, column, tangent), alpha=sign)
+        # The columns are drawn again for each product, which saves holding them.
+        for sign, column in loss.sampled_sqrt_hessian(count, generator.set_state(start)):
+            total.add_(outer(loss, column, tangent), alpha=sign)
         return total
 
-    return middle
+    return loss.output, middle
 
 
 class GGN(CurvatureOperator):
     """The generalised Gauss-Newton matrix Jᵀ(∇²loss)J, split at the output (Schraudolph 2002).
 
-    A last log-softmax before `NLLLoss`, or a last sigmoid before `BCELoss`, counts as part of the
-    loss. A loss that is not convex in the output gives an indefinite matrix.
+    Whatever else the loss reads, such as a learned variance, counts as an output too. A last
+    log-softmax before `NLLLoss`, or a last sigmoid before `BCELoss`, counts as part of the loss. A
+    loss that is not convex in the output gives an indefinite matrix.
 
     Args:
-        samples: An integer gives the Monte-Carlo Fisher from that many draws per sample, which
-            the objective's `seed` fixes.
+        samples: An integer gives an unbiased estimate of this matrix, from that many Monte-Carlo
+            samples of ∇²loss for each data point. The objective's `seed` fixes them.
     """
 
     def __init__(self, objective: Objective, samples: int | None = None) -> None:
         require_count("samples", samples, optional=True)
-        sweep = Sweep(objective, "GGN", twice=True)
+        middle = _exact if samples is None else partial(_sampled, samples)
+        super().__init__(objective, partial(_prepare, middle), ordered=samples is not None)
         if objective.loss is None:
             refuse_curvature()
-        sweep.needs_order = samples is not None
-        middle = _exact if samples is None else partial(_sampled, samples)
-        super().__init__(sweep, partial(_prepare, middle))
 
 
-def _empirical(per: str, piece: Piece) -> Middle:
-    loss = piece.loss
-    loss.require_no_bypass()
-    gradient = loss.gradient()
+def _empirical(per: str, coupled: str, micro_batch: MicroBatch) -> Middle:
+    loss = micro_batch.loss
     if per == "sample":
-        return partial(_outer_by_sample, loss, gradient)
-    return lambda tangent: gradient * loss.sum_by_term(gradient * tangent)
+        micro_batch.require_separate_samples(coupled)
+    loss.require_no_bypass()
+    return loss.output, partial(
+        _outer_by_sample if per == "sample" else _outer_by_term, loss, loss.gradient()
+    )
 
 
 class EmpiricalFisher(CurvatureOperator):
@@ -98,9 +100,8 @@ class EmpiricalFisher(CurvatureOperator):
 
     def __init__(self, objective: Objective, per: Literal["sample", "term"] = "sample") -> None:
         require_choice("per", per, ("sample", "term"))
-        self._per = per
-        sweep = Sweep(objective, "EmpiricalFisher", twice=True, per_sample=per == "sample")
-        super().__init__(sweep, partial(_prepare, partial(_empirical, per)))
+        self._per, middle = per, partial(_empirical, per, getattr(objective, "coupled", "refuse"))
+        super().__init__(objective, partial(_prepare, middle), per_sample=per == "sample")
 
-    def _scale(self, tally: Tally) -> float:
-        return tally.scale * (tally.sample_scale if self._per == "sample" else tally.term_scale)
+    def _scale(self, counts: Counts) -> float:
+        return counts.scale * (counts.sample_scale if self._per == "sample" else counts.term_scale)

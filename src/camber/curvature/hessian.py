@@ -1,13 +1,15 @@
 """The Hessian of an objective."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
+from camber.autograd.second_order import GradientGraph, Tensors
 from camber.curvature.operator import CurvatureOperator, Product, by_name
-from camber.objective.evaluation import Piece
 from camber.objective.objective import Objective
-from camber.objective.second_order import GradientGraph
-from camber.objective.sweep import Sweep
+from camber.runtime.derivative_checks import DerivativeChecks
+from camber.runtime.micro_batch import MicroBatch
 
 
 class Hessian(CurvatureOperator):
@@ -17,25 +19,28 @@ class Hessian(CurvatureOperator):
     """
 
     def __init__(self, objective: Objective) -> None:
-        super().__init__(Sweep(objective, "Hessian", twice=True), _prepare)
+        super().__init__(objective, _prepare)
 
-    def _add_once(self, product: Tensor, V: Tensor) -> None:
-        sweep = self._sweep
-        if sweep.objective.penalty is None:
+    def _add_penalty(self, product: Tensor, V: Tensor) -> None:
+        passes = self._graphs.passes
+        if passes.objective.penalty is None:
             return
-        with sweep.session():
-            penalty = sweep.checked_penalty()
+        with passes.session():
+            penalty = self._graphs.checks.penalty()
             assert penalty is not None
-            graph = GradientGraph(penalty, torch.ones_like(penalty), sweep.parameters)
-            wanted = list(self._wanted().values())
+            graph = GradientGraph(penalty, torch.ones_like(penalty), passes.plan.parameters)
             for row, vector in zip(product.T, by_name(V, self.column_layout), strict=True):
-                parts = graph.derivative(vector, wanted)
-                for run, part in zip(self.row_layout.slices.values(), parts, strict=True):
+                parts = _product(graph, vector, self._row_parameters())
+                for entries, part in zip(self.row_layout.slices.values(), parts, strict=True):
                     if part is not None:
-                        row[run] += part.flatten().to(row.device)
+                        row[entries] += part.flatten().to(row.device)
 
 
-def _prepare(sweep: Sweep, piece: Piece) -> Product:
-    graph = GradientGraph(*piece.loss.start(differentiable=True), sweep.parameters)
-    sweep.check_second_derivatives(piece, graph)
-    return lambda vector, wanted: graph.derivative(vector, list(wanted.values()))
+def _prepare(micro_batch: MicroBatch, checks: DerivativeChecks) -> Product:
+    graph = GradientGraph(*micro_batch.loss.start(differentiable=True), checks.plan.parameters)
+    checks.hessian(micro_batch, graph)
+    return partial(_product, graph)
+
+
+def _product(graph: GradientGraph, vector: Tensors, wanted: Tensors) -> list[Tensor | None]:
+    return graph.derivative(vector, list(wanted.values()))

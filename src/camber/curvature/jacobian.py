@@ -1,20 +1,24 @@
 """The Jacobian of the model's output in the parameters."""
 
-import array_api_compat.torch as xp
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
-from camber.curvature.cache import GraphCache
-from camber.curvature.operator import RunningSum, by_name, require_finite
-from camber.linalg.operator import Operator
-from camber.objective.bilinear import hold_fixed
-from camber.objective.evaluation import Piece
-from camber.objective.losses.general import as_one_tensor
-from camber.objective.nodes import pull_back, walk
+from camber.autograd.bilinear import hold_fixed
+from camber.autograd.graph import walk
+from camber.autograd.second_order import GradientGraph, Tensors
+from camber.autograd.tensors import noise_like
+from camber.autograd.trusted import untrusted
+from camber.autograd.vjp import vjp
+from camber.curvature.operator import Graphs, ObjectiveOperator, RunningSum, by_name
+from camber.objective.losses.general import as_one_tensor, floating_tensors
 from camber.objective.objective import Objective
-from camber.objective.ranks import Sums
-from camber.objective.second_order import GradientGraph, Tensors
-from camber.objective.sweep import Sweep
+from camber.runtime.derivative_checks import DerivativeChecks
+from camber.runtime.micro_batch import MicroBatch
+from camber.runtime.passes import Passes
+from camber.runtime.plan import Plan
+from camber.runtime.ranks import Sums
 
 
 class Linearization:
@@ -24,26 +28,31 @@ class Linearization:
     works wherever double backward does.
     """
 
-    def __init__(self, output: Tensor, parameters: Tensors) -> None:
-        self.output = output
-        hold_fixed(walk(output))
-        self._cotangent = torch.zeros_like(output, requires_grad=True)
-        self._transposed = GradientGraph(output, self._cotangent, parameters)
+    def __init__(self, output: Tensor, checks: DerivativeChecks) -> None:
+        self.output, graph = output, walk(output)
+        hold_fixed(graph)
+        checks.jacobian(graph)
+        # Jᵀu is linear in u, so any u will do. But an unknown backward may be singular at zero.
+        self._cotangent = (noise_like if untrusted(graph) else torch.zeros_like)(
+            output
+        ).requires_grad_()
+        with checks.linearity.paused():
+            self._transposed = GradientGraph(output, self._cotangent, checks.plan.parameters)
 
     def times(self, vector: Tensors) -> Tensor:
         tangent = self._transposed.derivative(vector, [self._cotangent])[0]
         return torch.zeros_like(self.output) if tangent is None else tangent
 
     def transposed_times(self, cotangent: Tensor, wanted: Tensors) -> list[Tensor | None]:
-        return pull_back([self.output], list(wanted.values()), [cotangent])
+        return vjp([self.output], list(wanted.values()), [cotangent])
 
 
-def _prepare(sweep: Sweep, piece: Piece) -> Linearization:
-    sweep.check_derivatives(piece, second=False)
-    return Linearization(as_one_tensor(piece.outputs, piece.samples), sweep.parameters)
+def _prepare(micro_batch: MicroBatch, checks: DerivativeChecks) -> Linearization:
+    output = as_one_tensor(floating_tensors(micro_batch.outputs), micro_batch.samples)
+    return Linearization(output, checks)
 
 
-class Jacobian(Operator):
+class Jacobian(ObjectiveOperator):
     """The derivative of the flattened outputs, in the order of the data, in the parameters.
 
     Building it takes one pass, to count the rows. With a `group`, the rows are this rank's, and
@@ -51,46 +60,42 @@ class Jacobian(Operator):
     """
 
     def __init__(self, objective: Objective) -> None:
-        self._sweep = sweep = Sweep(objective, "Jacobian", twice=True)
-        sweep.needs_order = True
-        self._cache, self._layout = GraphCache(sweep, _prepare), objective.layout
+        self._plan = Plan.of(objective, "Jacobian", order=2, reads_graph=False, ordered=True)
+        graphs, self._layout = Graphs(Passes(objective, self._plan), _prepare), objective.layout
         sizes: list[int] = []
 
-        def count() -> Sums:
-            sizes.extend(part.output.numel() for part in self._cache)
+        def count(parts: Iterator[Linearization]) -> Sums:
+            sizes.extend(part.output.numel() for part in parts)
             return {}
 
-        sweep.run(count, dict)
-        shape = (sum(sizes), self._layout.size)
+        graphs.run(count, dict)
         super().__init__(
-            shape, sweep.dtype, sweep.device, xp, symmetric=False, columns=self._layout
+            graphs, (sum(sizes), self._layout.size), symmetric=False, columns=self._layout
         )
-        self._progress, self._memory = objective.progress, objective.memory
 
-    def _matmat(self, V: Tensor) -> Tensor:
+    def _multiply(self, V: Tensor) -> Tensor:
         blocks = [V.new_zeros(0, V.shape[1])]
 
-        def work() -> Sums:
+        def work(parts: Iterator[Linearization]) -> Sums:
             vectors = by_name(V, self._layout)
-            for part in self._cache:
+            for part in parts:
                 blocks.append(torch.stack([part.times(v).flatten() for v in vectors], 1).to(V))
             return {}
 
-        self._sweep.run(work, dict)
-        return require_finite(torch.cat(blocks), V, "Jacobian")
+        self._graphs.run(work, dict)
+        return torch.cat(blocks)
 
-    def _rmatmat(self, U: Tensor) -> Tensor:
-        sweep, count = self._sweep, U.shape[1]
+    def _multiply_transposed(self, U: Tensor) -> Tensor:
+        count = U.shape[1]
 
-        def work() -> Sums:
-            total, start = RunningSum(count, self._layout, sweep), 0
-            for part in self._cache:
-                rows = U.detach()[start : start + part.output.numel()].clone()
+        def work(parts: Iterator[Linearization]) -> Sums:
+            total, start = RunningSum(count, self._layout, self._plan.like), 0
+            for part in parts:
+                rows = U[start : start + part.output.numel()].clone()
                 start += len(rows)
                 for index, column in enumerate(rows.T):
                     cotangent = column.reshape(part.output.shape).to(part.output.device)
-                    total.add(index, part.transposed_times(cotangent, sweep.parameters))
+                    total.add(index, part.transposed_times(cotangent, self._plan.parameters))
             return {"rows": total.result()}
 
-        rows = sweep.run(work, lambda: {"rows": U.new_zeros(count, self.shape[1])})["rows"]
-        return require_finite(rows.T, U, "Jacobian")
+        return self._graphs.run(work, lambda: {"rows": U.new_zeros(count, self.shape[1])})["rows"].T

@@ -2,121 +2,195 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import array_api_compat.torch as xp
 import torch
 from torch import Tensor
 
+from camber.autograd.graph import coarsest_dtype
+from camber.autograd.second_order import Tensors
+from camber.autograd.tensors import add_each_, copy_each_, first_not_finite
 from camber.base.errors import CamberError
-from camber.curvature.cache import GraphCache
+from camber.linalg.derivatives import with_derivative
 from camber.linalg.layout import Layout
 from camber.linalg.operator import Operator
-from camber.objective import allocation
 from camber.objective.data import Data
-from camber.objective.evaluation import Piece
-from camber.objective.precision import first_not_finite
-from camber.objective.ranks import Sums, Tally
-from camber.objective.second_order import Tensors
-from camber.objective.sweep import Sweep
+from camber.objective.objective import Objective, variant
+from camber.runtime.derivative_checks import DerivativeChecks
+from camber.runtime.graph_cache import GraphCache
+from camber.runtime.micro_batch import MicroBatch
+from camber.runtime.passes import Passes
+from camber.runtime.plan import Plan
+from camber.runtime.ranks import Counts, Sums
 
+Prepared = TypeVar("Prepared")
 Product = Callable[[Tensors, Tensors], Sequence[Tensor | None]]
-"""One piece's share of a product: (the vector by name, the parameters of the rows) -> the rows."""
+"""One micro-batch's share of a product: (the vector by name, the rows' parameters) -> rows."""
 
 
 def by_name(columns: Tensor, layout: Layout) -> list[Tensors]:
     """Each column of a (P, k) matrix as views shaped like the parameters."""
-    rows = columns.detach().T
-    return [
-        layout.unflatten(row.clone() if row.is_inference() else row.contiguous()) for row in rows
-    ]
+    return [layout.unflatten(x.clone() if x.is_inference() else x.contiguous()) for x in columns.T]
 
 
 class RunningSum:
     """k sums of per-parameter tensors. The first term is copied, which saves a pass of zeros."""
 
-    def __init__(self, count: int, layout: Layout, sweep: Sweep) -> None:
-        self._rows = allocation.empty(sweep.like, (count, layout.size))
+    def __init__(self, count: int, layout: Layout, like: Tensor) -> None:
+        self._rows = like.new_empty((count, layout.size))
         self._views = [list(layout.unflatten(row).values()) for row in self._rows]
-        self._started = [False] * count
+        self._is_started = [False] * count
 
     def add(self, index: int, tensors: Sequence[Tensor | None]) -> None:
-        targets, terms, started = [], [], self._started[index]
+        targets, terms, is_started = [], [], self._is_started[index]
         for target, tensor in zip(self._views[index], tensors, strict=True):
             if tensor is not None:
                 targets.append(target)
                 terms.append(tensor.to(target.device))
-            elif not started:
+            elif not is_started:
                 target.zero_()
         if terms:
-            torch._foreach_add_(targets, terms) if started else torch._foreach_copy_(targets, terms)
-        self._started[index] = True
+            add_each_(targets, terms) if is_started else copy_each_(targets, terms)
+        self._is_started[index] = True
 
     def result(self) -> Tensor:
         """(k, P)."""
-        return self._rows if all(self._started) else self._rows.zero_()
+        return self._rows if all(self._is_started) else self._rows.zero_()
 
 
-def require_finite(product: Tensor, argument: Tensor, name: str) -> Tensor:
-    if first_not_finite([(name, product)]) is not None:
-        if not bool(argument.isfinite().all()):
-            raise CamberError("The vector holds NaN or infinity.")
-        raise CamberError(
-            f"A product with the {name} is not finite, although the loss is. Some operation has no "
-            "finite derivative here (a root or a norm at zero, a masked infinity), or overflows."
-        )
-    return product
-
-
-class CurvatureOperator(Operator):
-    """A symmetric matrix that is a sum over pieces of the data, or a block of one.
+class Graphs(Generic[Prepared]):
+    """What an operator and its blocks know of their objective.
 
     Args:
-        prepare: Gives a piece's `Product`, which holds its graph.
+        prepare: Makes what a micro-batch's products need, which holds its graph.
+
+    Attributes:
+        eps: The precision of the coarsest type that the model has been seen to compute in.
+        counts: Those of the last pass.
     """
+
+    def __init__(
+        self, passes: Passes, prepare: Callable[[MicroBatch, DerivativeChecks], Prepared]
+    ) -> None:
+        plan, self.prepare, self.passes, self.counts = passes.plan, prepare, passes, Counts()
+        self.eps = max(torch.finfo(leaf.dtype).eps for leaf in plan.leaves)
+        self.checks, self._cache = DerivativeChecks(passes.evaluator), GraphCache[Prepared](passes)
+
+    def run(
+        self,
+        work: Callable[[Iterator[Prepared]], Sums],
+        zeros: Callable[[], Sums],
+        vector: Tensor | None = None,
+    ) -> Sums:
+        """See `Passes.run`."""
+
+        def prepare(micro_batch: MicroBatch) -> Prepared:
+            self.eps = max(self.eps, torch.finfo(coarsest_dtype(micro_batch.graph)).eps)
+            return self.prepare(micro_batch, self.checks)
+
+        sums, self.counts = self._cache.run(prepare, work, zeros, vector)
+        return sums
+
+
+class ObjectiveOperator(Operator):
+    """An operator whose products pass over an objective's data. They are differentiable in V."""
+
+    def __init__(self, graphs: Graphs[Any], shape: tuple[int, int], **options: Any) -> None:
+        like, objective = graphs.passes.plan.like, graphs.passes.objective
+        super().__init__(shape, like.dtype, like.device, xp, **options)
+        self._graphs, self._progress, self._memory = graphs, objective.progress, objective.memory
+
+    @property
+    def product_eps(self) -> float:
+        return self._graphs.eps
+
+    def _multiply(self, V: Tensor) -> Tensor:
+        """The product with a (columns, k) tensor that has no graph."""
+        raise NotImplementedError
+
+    def _multiply_transposed(self, U: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _matmat(self, V: Tensor) -> Tensor:
+        product = self._finite(self._multiply(V.detach()), V)
+        return (
+            with_derivative(product, V, self._matmat, self._rmatmat) if _is_tracked(V) else product
+        )
+
+    def _rmatmat(self, U: Tensor) -> Tensor:
+        product = self._finite(self._multiply_transposed(U.detach()), U)
+        return (
+            with_derivative(product, U, self._rmatmat, self._matmat) if _is_tracked(U) else product
+        )
+
+    def _finite(self, product: Tensor, argument: Tensor) -> Tensor:
+        if first_not_finite([("", product)]) is not None:
+            if not bool(argument.isfinite().all()):
+                raise CamberError("The vector holds NaN or infinity.")
+            raise CamberError(
+                f"A product with the {type(self).__name__} is not finite, although the loss is. "
+                "Some operation has no finite derivative here (a root, a norm or a distance at "
+                "zero, a masked infinity), or overflows."
+            )
+        return product
+
+
+def _is_tracked(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
+class CurvatureOperator(ObjectiveOperator):
+    """A symmetric matrix that is a sum over the micro-batches, or a block of one."""
 
     row_layout: Layout
     column_layout: Layout
 
-    def __init__(self, sweep: Sweep, prepare: Callable[[Sweep, Piece], Product]) -> None:
-        layout = sweep.objective.layout
-        shape = (layout.size, layout.size)
-        super().__init__(shape, sweep.dtype, sweep.device, xp, symmetric=True, rows=layout)
-        self._progress, self._memory = sweep.objective.progress, sweep.objective.memory
-        self._sweep, self._cache = sweep, GraphCache(sweep, prepare)
+    def __init__(
+        self,
+        objective: Objective,
+        prepare: Callable[[MicroBatch, DerivativeChecks], Product],
+        **options: Any,
+    ) -> None:
+        plan = Plan.of(objective, type(self).__name__, order=2, reads_graph=False, **options)
+        layout = objective.layout
+        graphs = Graphs(Passes(objective, plan), prepare)
+        super().__init__(graphs, (layout.size, layout.size), symmetric=True, rows=layout)
         self._fixed_scale: float | None = None
 
-    def _scale(self, tally: Tally) -> float:
-        """What the sum over all pieces is multiplied by."""
-        return tally.scale
+    def _scale(self, counts: Counts) -> float:
+        """What the sum over all micro-batches is multiplied by."""
+        return counts.scale
 
-    def _add_once(self, product: Tensor, V: Tensor) -> None:
-        """Adds what is no sum over the data to the (P, k) product."""
+    def _add_penalty(self, product: Tensor, V: Tensor) -> None:
+        """Adds the penalty's share to the (P, k) product, if it has one."""
 
-    def _wanted(self) -> Tensors:
-        return {name: self._sweep.parameters[name] for name in self.row_layout.shapes}
+    def _row_parameters(self) -> Tensors:
+        return {name: self._graphs.passes.plan.parameters[name] for name in self.row_layout.shapes}
 
-    def _matmat(self, V: Tensor) -> Tensor:
-        sweep, count = self._sweep, V.shape[1]
+    def _multiply(self, V: Tensor) -> Tensor:
+        count = V.shape[1]
 
-        def work() -> Sums:
-            vectors, wanted = by_name(V, self.column_layout), self._wanted()
-            total = RunningSum(count, self.row_layout, sweep)
-            for product in self._cache:
+        def work(products: Iterator[Product]) -> Sums:
+            vectors, wanted = by_name(V, self.column_layout), self._row_parameters()
+            total = RunningSum(count, self.row_layout, self._graphs.passes.plan.like)
+            for product in products:
                 for index, vector in enumerate(vectors):
                     total.add(index, product(vector, wanted))
-                del product
+                del product  # Its graph must be gone before the next is built.
             return {"rows": total.result()}
 
-        rows = sweep.run(work, lambda: {"rows": V.new_zeros(count, self.shape[0])})["rows"]
-        result = rows.mul_(self._fixed_scale or self._scale(sweep.tally)).T
-        self._add_once(result, V)
-        return require_finite(result, V, type(self).__name__)
+        rows = self._graphs.run(work, lambda: {"rows": V.new_zeros(count, self.shape[0])}, V)[
+            "rows"
+        ]
+        result = rows.mul_(self._fixed_scale or self._scale(self._graphs.counts)).T
+        self._add_penalty(result, V)
+        return result
 
-    def _rmatmat(self, U: Tensor) -> Tensor:
-        return self._block(self.column_layout, self.row_layout)._matmat(U)
+    def _multiply_transposed(self, U: Tensor) -> Tensor:
+        return self._block(self.column_layout, self.row_layout)._multiply(U)
 
-    def _block(self, rows: Layout, columns: Layout) -> Operator:
+    def _block(self, rows: Layout, columns: Layout) -> "CurvatureOperator":
         """Shares the kept graphs, and differentiates no further than the block needs."""
         block = copy.copy(self)
         block.row_layout, block.column_layout = rows, columns
@@ -124,20 +198,20 @@ class CurvatureOperator(Operator):
         return block
 
     def _minibatches(self) -> Iterator[Operator]:
-        sweep = self._sweep
-        if sweep.objective.group is not None:
+        graphs, objective, plan = (
+            self._graphs,
+            self._graphs.passes.objective,
+            self._graphs.passes.plan,
+        )
+        if objective.group is not None:
             raise CamberError("The mini-batch mode runs in one process. Use minibatch=False.")
-        if not sweep.tally.samples:
-            self @ sweep.like.new_zeros(self.shape[1])  # counts the data
-        batches: Any = sweep.objective.data.kept
-        if batches is None:
+        if not graphs.counts.samples:
+            self @ plan.like.new_zeros(self.shape[1])  # This counts the data.
+        if (batches := objective.data.kept) is None:
             raise CamberError("The mini-batch mode needs the batches in memory. Raise `memory`.")
         for batch in batches:
-            objective = copy.copy(sweep.objective)
-            objective.data = Data(batch, single_batch=True, has_forward=True)
+            alone = variant(objective, data=Data(batch, single_batch=True, has_forward=True))
             part = copy.copy(self)
-            part._sweep = Sweep(objective, sweep.label, twice=True, per_sample=sweep.per_sample)
-            part._sweep.is_part, part._sweep.autocast = True, sweep.autocast
-            part._cache = GraphCache(part._sweep, self._cache.prepare)
-            part._fixed_scale = len(batches) * self._scale(sweep.tally)
+            part._graphs = Graphs(Passes(alone, plan, is_part=True), graphs.prepare)
+            part._fixed_scale = len(batches) * self._scale(graphs.counts)
             yield part

@@ -15,9 +15,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
+from camber.autograd.graph import creation_order
+from camber.autograd.hooks import changes_gradient
+from camber.autograd.tensors import view_base
 from camber.base.errors import CamberError
 from camber.hbp.derivatives import Derivative, Port
-from camber.objective.tensor_hooks import is_altered
 
 _LAYERS = (
     *(nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d),
@@ -121,7 +123,7 @@ def recording(model: nn.Module) -> Iterator[list[Call]]:
     def leave(module: nn.Module, args: tuple, output: Any) -> Any:
         while (call := running.pop()).module is not module:
             pass  # a call whose exception the model caught
-        if call.input is not None and output._base is not None:
+        if call.input is not None and view_base(output) is not output:
             output = output.clone()  # an in-place activation would drop a view from the graph
         call.output = port_of(output)
         finished.append(call)
@@ -151,7 +153,7 @@ def find_stages(
         for key, port in ports.items()
         if key in used and key[0].next_functions and (source is None or key != source.key)
     ]
-    inner.sort(key=lambda port: port.edge.node._sequence_nr())
+    inner.sort(key=lambda port: creation_order(port.edge.node))
     cuts = [source, *_unbypassed(source, inner, output), output]
 
     seen = set() if source is None else {source.edge.node}
@@ -172,7 +174,7 @@ def find_stages(
 
 def _refuse_hooks(stage: Stage) -> None:
     """A hook at a cut would act in both stages that meet there, or in neither."""
-    if any(port and is_altered(port.edge) for port in (stage.source, stage.output)):
+    if any(port and changes_gradient(port.edge) for port in (stage.source, stage.output)):
         raise CamberError(
             f"A hook changes the gradient at the input or the output of {stage.label}, where "
             "Hessian backpropagation cuts the model. Write it as a torch.autograd.Function, or "

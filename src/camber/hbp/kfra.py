@@ -12,12 +12,12 @@ from camber.base.quantities import KFRA
 from camber.hbp.averaged import Averaged
 from camber.hbp.chain import Stage
 from camber.hbp.factors import Factors, arrangement, output_factor, patches
-from camber.hbp.passes import ChainSweep
+from camber.hbp.passes import ChainPasses
 from camber.hbp.recursion import Message, backpropagate
 from camber.linalg.kronecker import KroneckerOperator
 from camber.linalg.kronecker.block import KroneckerBlock, Run
-from camber.objective.evaluation import Piece
 from camber.objective.objective import Objective
+from camber.runtime.micro_batch import MicroBatch
 
 _PATCH_ENTRIES = 2**22
 
@@ -31,23 +31,32 @@ def kfra(
             "KFRA passes the loss Hessian backwards and has no empirical form. Use "
             "KFAC(empirical=True)."
         )
-    sweep = ChainSweep(objective, "KFRA", twice=True, whole=True)
     # A backbone that was left out would cost memory for a graph that nobody reads.
-    sweep.tracks_input = len(sweep.leaves) == len(list(objective.model.parameters()))
+    tracks_input = len(objective.layout.shapes) == len(list(objective.model.parameters()))
+    passes = ChainPasses(objective, "KFRA", whole_batches=True, tracks_input=tracks_input)
 
-    def of_piece(piece: Piece) -> dict[str, Factors]:
-        mask = piece.batch.get("attention_mask") if isinstance(piece.batch, Mapping) else None
+    def factors_of(micro_batch: MicroBatch) -> dict[str, Factors]:
+        mask = (
+            micro_batch.batch.get("attention_mask")
+            if isinstance(micro_batch.batch, Mapping)
+            else None
+        )
         if isinstance(mask, Tensor) and not mask.all():
             raise CamberError("KFRA's batch averages cannot leave padding out. Use KFLR.")
-        rules = KfraRules(piece.samples, quantity=quantity, backpack_convention=backpack_convention)
-        stages, message = sweep.chain(piece, rules, "zero")
+        rules = KfraRules(
+            micro_batch.samples, quantity=quantity, backpack_convention=backpack_convention
+        )
+        stages, message = passes.chain(micro_batch, rules, "zero")
         return rules.factors(stages, message.hessian)
 
-    blocks = [factors.block() for factors in sweep.summed_factors(of_piece).values()]
+    summed = passes.summed_factors(
+        lambda work: passes.run(lambda data: work(map(factors_of, data)))
+    )
+    blocks = [factors.block() for factors in summed.values()]
     used = {run.name for block in blocks for run in block.runs}
-    for name, parameter in sweep.parameters.items():
+    for name, parameter in passes.plan.parameters.items():
         if name not in used:
-            zeros = torch.zeros(1, parameter.numel(), dtype=sweep.dtype, device=sweep.device)
+            zeros = passes.plan.like.new_zeros(1, parameter.numel())
             blocks.append(KroneckerBlock(Run(name, 0, parameter.numel()), zeros, None))
     return KroneckerOperator(objective.layout, blocks)
 
@@ -122,8 +131,8 @@ class KfraRules(Averaged):
             return total.sum(0, keepdim=True) / count, count
         step = max(1, _PATCH_ENTRIES // (positions * layer.weight.numel() // _channels(layer)))
         total = torch.zeros((), dtype=stage.output.wide, device=inputs.device)
-        for piece in inputs.split(step * (len(inputs) // self.samples)):
-            rows = patches(layer, piece.to(total))
+        for chunk in inputs.split(step * (len(inputs) // self.samples)):
+            rows = patches(layer, chunk.to(total))
             rows = rows.unflatten(0, (-1, positions)).mean(1) if is_reduced else rows
             rows = (nn.functional.pad(rows, (0, 1), value=1) if is_joint else rows).transpose(0, 1)
             is_wide = rows.shape[-1] > self.quantity.max_factor

@@ -1,71 +1,68 @@
 """Passes over an objective's data that see each batch as a chain of stages."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
+from camber.autograd.graph import Node, kind, outputs
 from camber.base.errors import CamberError
 from camber.hbp.averaged import Averaged
 from camber.hbp.chain import Call, Stage, find_stages, recording
 from camber.hbp.derivatives import Derivative, Port, Product
 from camber.hbp.factors import Factors, add_factors
 from camber.hbp.recursion import Exact, Message, carried
-from camber.objective import ranks
 from camber.objective.batches import Batch
-from camber.objective.evaluation import Piece
 from camber.objective.losses.base import BatchLoss
 from camber.objective.losses.elementwise import BinaryCrossEntropy
 from camber.objective.losses.general import GeneralLoss
 from camber.objective.losses.links import last_nodes
 from camber.objective.losses.softmax import NegativeLogLikelihood
-from camber.objective.nodes import Node, kind
 from camber.objective.objective import Objective
 from camber.objective.parameters import require_one_device
-from camber.objective.sweep import Sweep
+from camber.runtime import ranks
+from camber.runtime.derivative_checks import DerivativeChecks
+from camber.runtime.micro_batch import MicroBatch
+from camber.runtime.passes import Passes
+from camber.runtime.plan import Plan
 
 _LINKS: dict[type, str] = {NegativeLogLikelihood: "LogSoftmax", BinaryCrossEntropy: "Sigmoid"}
 
 
-@dataclass
-class RecordedPiece(Piece):
-    """A piece with the module calls that made it."""
+@contextmanager
+def _recording_calls(tracks_input: bool, model: nn.Module, batch: Batch) -> Iterator[list[Call]]:
+    with ExitStack() as stack:
+        if tracks_input and not isinstance(model, torch.jit.ScriptModule):
+            stack.enter_context(model.register_forward_pre_hook(_tracked))
+        yield stack.enter_context(recording(model))
 
-    calls: list[Call] = field(default_factory=list)
 
+class ChainPasses(Passes):
+    """Passes whose micro-batches have the calls of the model's modules as their `notes`.
 
-class ChainSweep(Sweep):
-    """A sweep that records module calls.
-
-    Attributes:
+    Args:
         tracks_input: Put the model's input into the graph, so that a skip from it shows.
     """
 
-    tracks_input = False
-
-    def __init__(self, objective: Objective, label: str, *, twice: bool, whole: bool) -> None:
-        super().__init__(objective, label, twice=twice, whole=whole)
-        require_one_device(objective.model, self.leaves, label)
-
-    def piece(self, batch: Batch, seed: int, *, channels_last: bool = False) -> Piece:
-        model = self.objective.model
-        with ExitStack() as stack:
-            if self.tracks_input and not isinstance(model, torch.jit.ScriptModule):
-                stack.enter_context(model.register_forward_pre_hook(_tracked))
-            calls = stack.enter_context(recording(model))
-            piece = super().piece(batch, seed, channels_last=channels_last)
-        return RecordedPiece(**{f.name: getattr(piece, f.name) for f in fields(piece)}, calls=calls)
+    def __init__(
+        self, objective: Objective, label: str, *, whole_batches: bool, tracks_input: bool = False
+    ) -> None:
+        record = partial(_recording_calls, tracks_input)
+        plan = Plan.of(objective, label, order=2, whole_batches=whole_batches, record=record)
+        require_one_device(objective.model, plan.leaves, label)
+        super().__init__(objective, plan)
+        self._checks = DerivativeChecks(self.evaluator)
 
     def chain(
-        self, piece: Piece, rules: Exact | Averaged, residual: str
+        self, micro_batch: MicroBatch, rules: Exact | Averaged, residual: str
     ) -> tuple[list[Stage], Message]:
-        """A piece's stages, and the message that its loss, not yet normalised, sends them."""
-        assert isinstance(piece, RecordedPiece)
-        loss = piece.loss
+        """A micro-batch's stages, and the message that its summed loss sends them."""
+        loss = micro_batch.loss
         if self.objective.loss is None:
             raise CamberError(
                 "With loss=None there is no output for the loss Hessian to start from. Pass the "
@@ -74,34 +71,43 @@ class ChainSweep(Sweep):
         loss.require_no_bypass()
         if not loss.output.requires_grad:
             return [], Message(None, None)
-        self.check_derivatives(piece, second=residual != "zero")
+        if residual == "zero":
+            self._checks.jacobian(micro_batch.graph)
+        else:
+            self._checks.custom_functions(micro_batch)
         end, hessian, gradient = loss_derivatives(loss, residual)
-        stages = find_stages(piece.calls, None, end, self.parameters)
+        stages = find_stages(micro_batch.notes, None, end, self.plan.parameters)
         matrix = rules.summed(hessian, end, "the loss") if isinstance(rules, Averaged) else hessian
         return stages, Message(matrix, None if residual == "zero" else gradient)
 
-    def summed_factors(self, of_piece: Callable[[Piece], dict[str, Factors]]) -> dict[str, Factors]:
-        """One pass: the factors of all batches and ranks, on the objective's scale."""
-        group, found = self.objective.group, dict[str, Factors]()
+    def summed_factors(
+        self, run: Callable[[Callable[[Iterable[dict[str, Factors]]], ranks.Sums]], Any]
+    ) -> dict[str, Factors]:
+        """The factors of all batches and ranks, on the objective's scale.
 
-        def work() -> ranks.Sums:
+        Args:
+            run: Makes one pass as `Passes.run` does, over the factors of each micro-batch.
+        """
+        group, found, dtype = self.objective.group, dict[str, Factors](), self.plan.like.dtype
+
+        def work(data: Iterable[dict[str, Factors]]) -> ranks.Sums:
             nonlocal found
-            for piece in self.pieces():
-                found = add_factors(found, of_piece(piece))
-                del piece
+            for factors in data:
+                found = add_factors(found, factors)
             return {} if group is None else _as_sums(found)
 
-        sums = self.run(work)
+        sums, counts = run(work)
+        counts.require_linear(self.plan.label)
         if group is not None:
             found = _from_sums(sums, found, group)
-        outputs = {id(factors.output): factors.output for factors in found.values()}
-        scaled = {key: (self.tally.scale * B).to(self.dtype) for key, B in outputs.items()}
+        distinct = {id(factors.output): factors.output for factors in found.values()}
+        scaled = {key: (counts.scale * B).to(dtype) for key, B in distinct.items()}
         return {
             name: replace(
                 factors,
                 output=scaled[id(factors.output)],
-                input=None if factors.input is None else factors.input.to(self.dtype),
-                root=None if factors.root is None else factors.root.to(self.dtype),
+                input=None if factors.input is None else factors.input.to(dtype),
+                root=None if factors.root is None else factors.root.to(dtype),
             )
             for name, factors in found.items()
         }
@@ -135,7 +141,7 @@ def loss_derivatives(loss: BatchLoss, residual: str) -> tuple[Port, Product, Ten
     hessian: Product = in_output
     if (node := _link_node(loss)) is not None:
         before, index = node.next_functions[0]
-        form = before._input_metadata[index]
+        form = outputs(before)[index]
         end = Port(GradientEdge(before, index), torch.Size(form.shape), form.dtype, output.device)
         link = Derivative(output, end, "the loss")
         hessian, gradient = carried(link, in_output, None, "zero"), link.pull(gradient)

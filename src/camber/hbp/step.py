@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from camber.autograd.custom_functions import autocast_for_backward, check_custom_functions
+from camber.autograd.graph import Graph
+from camber.autograd.second_order import recording_gradients
 from camber.base.errors import CamberError, InvalidArgument
 from camber.base.float32 import in_full_float32
 from camber.hbp.averaged import Averaged
@@ -21,15 +24,9 @@ from camber.linalg.dense import Dense, to_operator
 from camber.linalg.function_operator import FunctionOperator
 from camber.linalg.layout import Layout
 from camber.linalg.operator import Operator
-from camber.objective.custom_functions import (
-    autocast_for_backward,
-    check_custom_functions,
-    secure_gradients,
-)
-from camber.objective.isolation import isolated, recording_gradients
-from camber.objective.nodes import Graph, walk
-from camber.objective.parameters import Fingerprint
-from camber.objective.substitutes import differentiable
+from camber.runtime.fingerprint import Fingerprint
+from camber.runtime.plan import autocast_dtype
+from camber.runtime.runner import Attempt, Runner
 
 _LINKS = ((nn.LogSoftmax, nn.NLLLoss), (nn.Sigmoid, nn.BCELoss))
 
@@ -138,10 +135,11 @@ def _stages(
         link = [layers.pop()]
     leaf = x.detach().clone().requires_grad_(x.is_floating_point())
 
-    def run() -> tuple[Port | None, Port | None, Any]:
-        """The places of the input and of the loss's input, and the result."""
-        with isolated(root), differentiable(twice=True):
-            value = leaf.clone()  # no leaf, so that it can be changed in place
+    runner, seen = Runner([root], params, autocast_dtype(x.device)), list[Any]()
+
+    def run_module(attempt: Attempt) -> Any:
+        with recording(root) as calls:
+            value = leaf.clone()  # It is no leaf, so that it can be changed in place.
             source = Port.of(value) if value.requires_grad else None
             for layer in layers:
                 value = layer(value)
@@ -150,11 +148,11 @@ def _stages(
             boundary = Port.of(value) if value.requires_grad else None
             for layer in link:
                 value = layer(value)
-            arguments = () if target is None else (_ordinary(target),)
-            return source, boundary, last(value, *arguments)
+            seen[:] = calls, source, boundary
+            return last(value, *(() if target is None else (_ordinary(target),)))
 
-    with recording(root) as calls:
-        source, boundary, value = run()
+    value, graph, *_ = runner.run(run_module, None, 2)
+    calls, source, boundary = seen
     if not isinstance(value, Tensor) or not value.requires_grad:
         raise CamberError(
             f"{type(module).__name__} must return one tensor that depends differentiably on its "
@@ -165,9 +163,8 @@ def _stages(
             f"The output has shape {tuple(value.shape)}, so output_hessian is needed. Only a "
             "scalar loss does without."
         )
-    graph, leaves = walk(value), [t for t in (leaf, *params.values()) if t.requires_grad]
-    secure_gradients(graph)
-    check_custom_functions(graph, lambda: run()[2], leaves)
+    leaves = [t for t in (leaf, *params.values()) if t.requires_grad]
+    check_custom_functions(graph, lambda: runner.run(run_module, None, 2).result, leaves)
     stages = find_stages(calls, source, Port.of(value), params)
     if not is_loss:
         return stages, [], graph

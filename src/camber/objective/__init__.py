@@ -1,1 +1,1 @@
-"""Model, loss and data: batches, weights, loss Hessians, isolation, the sum over ranks."""
+"""What the user asked for: a model, data, parameters and a loss. It holds no state of a run."""

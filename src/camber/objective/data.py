@@ -1,15 +1,17 @@
 """The data as a sequence of batches that is the same on every pass."""
 
+import copy
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
+from camber.autograd.tensors import view_base
 from camber.base.errors import CamberError, InvalidArgument
 from camber.base.memory import format_bytes
 from camber.objective import batches
@@ -23,7 +25,7 @@ def _may_be_splits(tensors: Sequence[Tensor]) -> bool:
     return any(
         len(one) != len(other)
         or (
-            one._base is other._base is not None
+            view_base(one) is view_base(other) is not one
             and one.storage_offset() + len(one) * one.stride(0) == other.storage_offset()
         )
         for one, other in pairwise(tensors)
@@ -51,22 +53,47 @@ def _is_one_batch(data: Any, has_forward: bool) -> bool:
     return any(isinstance(item, Tensor) for item in data)
 
 
-class Data:
-    """Keeps the batches while they fit. Beyond that it reads them again, and checks them."""
+def _without_repeats(loader: Any) -> Any:
+    """Leaves out the repeats with which a `DistributedSampler` evens out the ranks."""
+    sampler: Any = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    is_padded = isinstance(sampler, DistributedSampler) and not sampler.drop_last
+    if not (isinstance(loader, DataLoader) and is_padded):
+        return loader
+    size, rank, ranks = len(sampler.dataset), sampler.rank, sampler.num_replicas
+    batch_sampler: Any = copy.copy(loader.batch_sampler)
+    batch_sampler.sampler = list(sampler)[: len(range(rank, size, ranks))]
+    trimmed = copy.copy(loader)
+    vars(trimmed).update(batch_sampler=batch_sampler, persistent_workers=False)
+    return trimmed
 
-    def __init__(self, source: Any, single_batch: bool | None, has_forward: bool) -> None:
+
+class Data:
+    """Keeps the batches while they fit. Beyond that it reads them again, and checks them.
+
+    Args:
+        is_shard: Whether other ranks hold the rest of the data.
+
+    Attributes:
+        kept: The batches, if they are in memory.
+        held_bytes: What camber's copies of them take. A list that the user holds costs nothing.
+        overflowed: Whether they are too large to keep.
+        reordered: Whether the last pass gave the first one's samples in another order.
+    """
+
+    def __init__(
+        self, source: Any, single_batch: bool | None, has_forward: bool, *, is_shard: bool = False
+    ) -> None:
         if isinstance(source, Dataset) and not isinstance(source, IterableDataset):
             raise InvalidArgument("The data is a Dataset of samples. Wrap it in a DataLoader.")
         if single_batch is None:
             single_batch = _is_one_batch(source, has_forward)
+        source = _without_repeats(source) if is_shard else source
         self.source = [source] if single_batch else source
         self.kept: list[Batch] | None = None
         if isinstance(self.source, list | tuple):
             self.kept = list(self.source)
-        self.held_bytes = 0  # of copies; a list that the user holds costs nothing
+        self.held_bytes, self.overflowed, self.reordered = 0, False, False
         self._digests: tuple[int, int] | None = None
-        self.overflowed = False
-        self.reordered = False  # the last pass gave the first one's samples in another order
 
     def batch_count(self) -> int | None:
         if self.kept is not None:
@@ -83,22 +110,26 @@ class Data:
             return None
         return min(len(loader) * loader.batch_size, len(getattr(loader, "dataset", ())))
 
-    def read(self, memory: int) -> Iterator[Batch]:
-        """One pass. Kept batches take a quarter of `memory`; all of it if there is no other way."""
+    def read(self, memory: int, iterate: Callable[[Any], Iterator[Batch]]) -> Iterator[Batch]:
+        """One pass. Kept batches take a quarter of `memory`, or all of it for a generator.
+
+        Args:
+            iterate: Stands in for `iter`, so that the caller can seed the loader's random numbers.
+        """
         if self.kept is None and isinstance(self.source, Iterator):
-            self._exhaust_generator(memory)
+            self._exhaust_generator(iterate(self.source), memory)
         if self.kept is None:
-            yield from self._stream(memory // 4)
+            yield from self._stream(iterate(self.source), memory // 4)
         else:
             yield from self.kept
 
-    def _exhaust_generator(self, budget: int) -> None:
+    def _exhaust_generator(self, source: Iterator[Batch], budget: int) -> None:
         if self.overflowed:
             raise CamberError(
                 "The data is a generator that failed or did not fit on an earlier pass."
             )
         self.overflowed, kept, size = True, [], 0
-        for batch in self.source:
+        for batch in source:
             size += batches.size_in_bytes(batch)
             if size > budget:
                 raise CamberError(
@@ -109,16 +140,16 @@ class Data:
             kept.append(batches.private_copy(batch))
         self.kept, self.held_bytes, self.overflowed = kept, size, False
 
-    def _stream(self, budget: int) -> Iterator[Batch]:
+    def _stream(self, source: Iterator[Batch], budget: int) -> Iterator[Batch]:
         kept: list[Batch] = []
         size = contents = order = 0
         with ExitStack() as stack:
             for generator in _own_generators(self.source):
                 stack.callback(generator.set_state, generator.get_state())
-            for batch in self.source:
+            for batch in source:
                 size += batches.size_in_bytes(batch)
                 if size <= budget and not self.overflowed:
-                    kept.append(batches.private_copy(batch))  # a loader may reuse its buffers
+                    kept.append(batches.private_copy(batch))  # A loader may reuse its buffers.
                     self.held_bytes = size
                 else:
                     self.overflowed, self.held_bytes = True, 0

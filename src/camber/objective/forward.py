@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from camber.base.errors import CamberError
 from camber.objective.batches import Batch
-from camber.objective.losses.causal import CausalLMLoss
+from camber.objective.losses.causal import CausalLMLoss, require_shifted_labels
 
 
 def is_encoder_decoder(model: nn.Module) -> bool:
@@ -19,14 +19,16 @@ def _logits(output: Any) -> Any:
     return logits if isinstance(logits, Tensor) else output
 
 
-def _default_forward(model: nn.Module, batch: Batch) -> tuple[Any, Any]:
+def _default_forward(model: nn.Module, loss: Any, batch: Batch) -> tuple[Any, Any]:
     if isinstance(batch, Mapping):
         # Such a model makes its decoder's inputs from the labels.
         needs_labels = is_encoder_decoder(model) and "decoder_input_ids" not in batch
         keywords = {key: value for key, value in batch.items() if key != "labels" or needs_labels}
-        return _logits(model(**keywords)), batch.get("labels")
+        if isinstance(loss, CausalLMLoss):
+            require_shifted_labels(model, batch, makes_inputs_from_labels=needs_labels)
+        return model(**keywords), batch.get("labels")
     if isinstance(batch, tuple | list) and len(batch) == 2:
-        return _logits(model(batch[0])), batch[1]
+        return model(batch[0]), batch[1]
     form = type(batch).__name__ + (f" of {len(batch)}" if isinstance(batch, tuple | list) else "")
     raise CamberError(
         f"A batch is a {form}, and neither (x, y) nor a mapping. Say how to run it with "
@@ -50,7 +52,7 @@ def run_forward(
         value = (forward or _default_loss)(model, batch)
         is_pair = isinstance(value, tuple) and len(value) == 2 and value[1] is None
         return value if is_pair else (value, None)
-    result = (forward or _default_forward)(model, batch)
+    result = forward(model, batch) if forward else _default_forward(model, loss, batch)
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise CamberError(
             f"`forward` must return (output, target), not a {type(result).__name__}. If it "
@@ -59,4 +61,13 @@ def run_forward(
     takes_tensor = isinstance(loss, CausalLMLoss) or type(loss).__module__.startswith("torch.")
     if takes_tensor and result[1] is None:
         raise CamberError("The batch has no target. A mapping holds it under the key `labels`.")
-    return _logits(result[0]) if takes_tensor else result[0], result[1]
+    output, target = result
+    logits = _logits(output) if takes_tensor or forward is None else output
+    if logits is not output and isinstance(loss, nn.CrossEntropyLoss) and _by_token(logits, target):
+        return logits.flatten(0, 1), target.flatten()
+    return logits, target
+
+
+def _by_token(logits: Tensor, target: Any) -> bool:
+    """Whether they are (N, T, C) logits of Hugging Face, where PyTorch expects (N, C, T)."""
+    return logits.ndim == 3 and getattr(target, "shape", None) == logits.shape[:2]

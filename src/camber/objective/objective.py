@@ -1,7 +1,7 @@
 """The objective: a model, a loss and data."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from numbers import Real
 from typing import Any, Literal
 
@@ -12,7 +12,7 @@ from camber.base.errors import InvalidArgument, require_choice, require_count
 from camber.base.memory import free_bytes
 from camber.objective import parameters
 from camber.objective.data import Data
-from camber.objective.isolation import Buffers, mix_seed
+from camber.objective.seeds import fresh_seed
 
 
 class Objective:
@@ -39,12 +39,13 @@ class Objective:
             and checked on every batch.
         weight: `batch -> the count that such a loss's mean divides by`. Default: the samples.
         single_batch: Whether `data` is one batch, where its form does not tell.
-        micro_batch: The most samples to run at once. A batch whose samples affect each other is
-            never cut.
+        micro_batch: The most samples to run at once. A batch is split only where camber has proved
+            that no result changes.
         memory: The bytes that camber may hold. Default: half of what is free at the first use.
         coupled: What per-sample quantities do when samples affect each other: `"refuse"`, or
             `"approximate"`, which splits the gradient by row.
-        seed: Fixes dropout masks, Monte-Carlo draws and a loader's shuffling.
+        seed: Fixes dropout masks, Monte-Carlo samples and a loader's shuffling. By default each
+            new objective draws its own, in a sequence that `torch.manual_seed` fixes.
         group: A `torch.distributed` process group. Each rank brings its shard of the data.
         progress: Whether to show bars. Default: on a terminal or in a notebook, after two seconds.
     """
@@ -64,7 +65,7 @@ class Objective:
         micro_batch: int | None = None,
         memory: float | None = None,
         coupled: Literal["refuse", "approximate"] = "refuse",
-        seed: int = 0,
+        seed: int | None = None,
         group: Any = None,
         progress: bool | None = None,
     ) -> None:
@@ -83,45 +84,27 @@ class Objective:
         require_count("micro_batch", micro_batch, optional=True)
         self.model, self.loss, self.forward, self.penalty = model, loss, forward, penalty
         self.reduction, self.weight, self.micro_batch = reduction, weight, micro_batch
-        self.coupled, self.seed, self.group, self.progress = coupled, int(seed), group, progress
+        self.coupled, self.group, self.progress = coupled, group, progress
+        self.seed, self.has_own_seed = fresh_seed() if seed is None else int(seed), seed is not None
         self.memory: int | None = None if memory is None else int(memory)
-        self.data = Data(data, single_batch, forward is not None)
+        self.data = Data(data, single_batch, forward is not None, is_shard=group is not None)
         self.layout = parameters.choose(model, params)
-        self.has_warned = False
-        self.is_step = False
-        self.new_buffers: Buffers | None = None
-        self._budget: int | None = self.memory
+        self.is_training_step = False
+        self._default_memory: int | None = None
 
     def __repr__(self) -> str:
         loss = getattr(self.loss, "__name__", type(self.loss).__name__)
         return f"<Objective: {type(self.model).__name__}, {loss}, {self.layout.size:,} parameters>"
 
     def budget(self, device: torch.device) -> int:
-        """`memory`, or its default. It is fixed once, so that all jobs cut the batches alike."""
-        if self._budget is None:
-            self._budget = free_bytes(device) // 2
-        return self._budget
+        """`memory`, or its default. That is fixed once, so that all jobs split batches alike."""
+        if self.memory is None and self._default_memory is None:
+            self._default_memory = free_bytes(device) // 2
+        return self.memory or self._default_memory or 0
 
 
-def for_step(objective: Objective, tensors: Iterable[Tensor], step: int) -> Objective:
-    """The objective as an optimizer sees it in one step of training.
-
-    It draws new masks, tolerates coupled samples, does not warn of dropout, and notes the buffers
-    as its first forward pass leaves them, for `commit_buffers`.
-    """
-    trained = copy.copy(objective)
-    trained.layout = parameters.choose(objective.model, list(tensors))
-    trained.seed, trained.coupled = mix_seed(objective.seed, step), "approximate"
-    trained.is_step, trained.new_buffers = True, None
-    return trained
-
-
-def commit_buffers(objective: Objective) -> None:
-    """Updates running statistics once, as one plain forward pass would have."""
-    with torch.no_grad():
-        for module, name, value in objective.new_buffers or ():
-            current = getattr(module, name, None)
-            if current is not None and current.shape == value.shape:
-                current.copy_(value)
-            else:
-                module.register_buffer(name, value.detach())
+def variant(objective: Objective, **changes: Any) -> Objective:
+    """A copy of the objective with other values for some attributes."""
+    changed = copy.copy(objective)
+    vars(changed).update(changes)
+    return changed

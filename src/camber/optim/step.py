@@ -8,13 +8,15 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from camber.autograd.tensors import first_not_finite, replaced_values
 from camber.base.errors import CamberError, InvalidArgument
 from camber.base.quantities import Gradient, Loss, Quantity
-from camber.objective.isolation import replaced_values
-from camber.objective.objective import Objective, commit_buffers, for_step
-from camber.objective.parameters import require_one_device
-from camber.objective.precision import first_not_finite
+from camber.objective.objective import Objective, variant
+from camber.objective.parameters import choose, require_one_device
+from camber.objective.seeds import mix_seed
 from camber.quantities.collection import collect
+from camber.quantities.values import StateChanges
+from camber.runtime.isolation import Changes
 
 Tensors = dict[str, Tensor]
 State = dict[str, Any]
@@ -64,11 +66,26 @@ class Step:
         }
         trained = [slot.parameter for slot in self.slots.values()]
         require_one_device(objective.model, trained, type(optimizer).__name__)
-        self.objective = for_step(objective, trained, self.index)
+        # A default seed is kept in the state, so that a checkpoint resumes with the same masks.
+        seed = (
+            objective.seed
+            if objective.has_own_seed
+            else self.shared.setdefault("seed", objective.seed)
+        )
+        # Each step draws new masks, and cannot afford exact results for coupled samples.
+        self.objective = variant(
+            objective,
+            layout=choose(objective.model, trained),
+            seed=mix_seed(seed, self.index),
+            coupled="approximate",
+            is_training_step=True,
+        )
+        self._changes = Changes()
 
     def evaluate(self, *quantities: Quantity) -> tuple[Any, ...]:
         """The gradient, weight decay included, and then the quantities."""
-        self.loss, gradient, *results = collect(self.objective, Loss(), Gradient(), *quantities)
+        wanted = StateChanges(), Loss(), Gradient(), *quantities
+        self._changes, self.loss, gradient, *results = collect(self.objective, *wanted)
         for name, slot in self.slots.items():
             if decay := slot.options["weight_decay"]:
                 gradient[name] = gradient[name].add(slot.parameter, alpha=decay)
@@ -102,7 +119,7 @@ class Step:
             parameter.copy_(value)
             self._states[parameter] = slot.state
         self._states[SHARED] = {**self.shared, "step": self.index + 1}
-        commit_buffers(self.objective)
+        self._changes.commit(self.objective.model, [slot.parameter for slot in self.slots.values()])
 
     def _moved(self, direction: Tensors, size: float) -> list[tuple[Tensor, Tensor]]:
         def moved(p: Tensor, change: Tensor) -> Tensor:

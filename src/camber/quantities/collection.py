@@ -1,34 +1,36 @@
-"""`collect`: the loop of the engine over an objective's data."""
+"""`collect`: runs reducers over an objective's data."""
 
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from torch import Tensor
 
+from camber.autograd.second_order import recording_gradients
+from camber.autograd.tensors import first_not_finite
 from camber.base.autocast import without_autocast
 from camber.base.errors import CamberError, InvalidArgument
 from camber.base.float32 import in_full_float32
-from camber.base.quantities import KFRA, Loss, Quantity, SampleLosses
+from camber.base.quantities import KFRA, Gradient, KroneckerQuantity, Quantity
 from camber.hbp.kfra import kfra
-from camber.objective.isolation import recording_gradients
+from camber.linalg.kronecker import KroneckerOperator
 from camber.objective.losses.given import refuse_curvature
 from camber.objective.objective import Objective
-from camber.objective.precision import first_not_finite
-from camber.objective.ranks import Sums
-from camber.objective.sweep import Sweep
+from camber.per_sample.workspace import Workspace
 from camber.quantities import gram, hessian_diagonal, statistics  # noqa: F401 (they register)
 from camber.quantities.engine import feed
-from camber.quantities.gauss_newton import RootReducer
+from camber.quantities.job import Job
 from camber.quantities.kronecker import eigenvalues  # noqa: F401 (it registers)
-from camber.quantities.kronecker.factors import FactorReducer
-from camber.quantities.objective_values import GradientReducer, RootGradientReducer
-from camber.quantities.reducer import REDUCERS, Job, Reducer
-from camber.quantities.sources import LossGradient, Roots, RootsAlongGradient
-
-
-def start_job(sweep: Sweep) -> Job:
-    objective = sweep.objective
-    memory, samples = objective.budget(sweep.device), objective.data.expected_samples()
-    return Job(sweep.parameters, sweep.like, memory, samples, sweep, objective.progress)
+from camber.quantities.reducer import REDUCERS, Reducer
+from camber.quantities.sources import LossGradient
+from camber.quantities.values import GradientReducer
+from camber.runtime.derivative_checks import DerivativeChecks
+from camber.runtime.micro_batch import MicroBatch
+from camber.runtime.padding import attention_masks
+from camber.runtime.passes import Passes
+from camber.runtime.plan import Plan
+from camber.runtime.ranks import Counts, Ranks, Sums
 
 
 @in_full_float32
@@ -41,20 +43,10 @@ def collect(objective: Objective, *quantities: Quantity) -> Any:
     Returns:
         The result of a single quantity, or else a tuple with one for each.
     """
-    sweep = Sweep(objective, "collect")
+    plan = Plan.of(objective, "collect")
     _check(quantities)
-    job, distinct = start_job(sweep), [q for q in quantities if not isinstance(q, KFRA)]
     with recording_gradients():
-        with sweep.failing_together():
-            reducers = [REDUCERS[type(quantity)](quantity, job) for quantity in distinct]
-        _prepare(sweep, reducers)
-        active = reducers
-        while active:
-            _one_pass(sweep, job, active)
-            active = [reducer for reducer in active if not reducer.conclude(sweep.tally)]
-            sweep.needs_order = True
-        with without_autocast(sweep.device.type):
-            found = iter([_finite(r.result(sweep.tally), r.quantity) for r in reducers])
+        found = iter(_reduce(objective, plan, [q for q in quantities if not isinstance(q, KFRA)]))
     results = tuple(kfra(objective, q) if isinstance(q, KFRA) else next(found) for q in quantities)
     return results[0] if len(results) == 1 else results
 
@@ -69,53 +61,102 @@ def _check(quantities: tuple[Any, ...]) -> None:
             raise InvalidArgument(f"{quantity!r} is not a quantity, such as camber.Gradient().")
 
 
-def _prepare(sweep: Sweep, reducers: list[Reducer]) -> None:
-    sweep.twice = any(reducer.twice for reducer in reducers)
-    sweep.per_sample = sweep.twice or any(reducer.per_sample for reducer in reducers)
-    sweep.finds_masks = any(isinstance(reducer, FactorReducer) for reducer in reducers)
-    sources = {reducer.source for reducer in reducers if not reducer.twice}
-    if sweep.objective.loss is None and sources - {None, LossGradient()}:
+def _reduce(objective: Objective, plan: Plan, quantities: list[Quantity]) -> list[Any]:
+    if not quantities:
+        return []
+    job = Job(
+        plan.parameters,
+        objective.layout,
+        Workspace(plan.like, plan.memory),
+        objective.data.expected_samples(),
+        objective.progress,
+        is_distributed=objective.group is not None,
+        tolerates_coupling=objective.is_training_step,
+    )
+    with Ranks(objective.group, objective.model, plan.like).failing_together():
+        reducers = active = _reducers(quantities, job)
+    if objective.loss is None and {r.source for r in reducers if r.order < 2} - {
+        None,
+        LossGradient(),
+    }:
         refuse_curvature()
-    riders = [reducer for reducer in reducers if isinstance(reducer, GradientReducer)]
-    if LossGradient() in sources:
-        for rider in riders:
-            rider.source = LossGradient()
-    # SqrtGGN shows its columns, which must not depend on what is collected beside it.
-    elif riders and Roots() in sources and not any(isinstance(r, RootReducer) for r in reducers):
-        for index, reducer in enumerate(reducers):
-            if reducer in riders:
-                reducers[index] = RootGradientReducer(reducer.quantity, reducer.job)
-            elif reducer.source == Roots():
-                reducer.source = RootsAlongGradient()
+    plan = replace(
+        plan,
+        order=max(reducer.order for reducer in reducers),
+        per_sample=any(reducer.per_sample or reducer.order > 1 for reducer in reducers),
+        record=attention_masks
+        if any(isinstance(q, KroneckerQuantity) for q in quantities)
+        else None,
+    )
+    while active:
+        passes = Passes(objective, plan)
+        counts = _one_pass(passes, job, active)
+        active = [reducer for reducer in active if not reducer.merge(counts, passes.ranks.total)]
+        plan = replace(plan, ordered=True)
+    with without_autocast(plan.like.device.type):
+        results = _with_penalty(
+            passes, reducers, [reducer.finalize(counts) for reducer in reducers]
+        )
+    return list(map(_finite, results, quantities))
 
 
-def _one_pass(sweep: Sweep, job: Job, reducers: list[Reducer]) -> None:
-    values_only = all(isinstance(reducer.quantity, Loss | SampleLosses) for reducer in reducers)
+def _reducers(quantities: list[Quantity], job: Job) -> list[Reducer]:
+    others = {
+        i: REDUCERS[type(q)](q, job) for i, q in enumerate(quantities) if type(q) is not Gradient
+    }
+    shares_pass = any(reducer.source == LossGradient() for reducer in others.values())
+    return [
+        GradientReducer(quantity, job, shares_pass=shares_pass)
+        if type(quantity) is Gradient
+        else others[i]
+        for i, quantity in enumerate(quantities)
+    ]
 
-    def work() -> Sums:
-        sweep.builds_graphs = not values_only
-        for piece in sweep.pieces():
+
+def _one_pass(passes: Passes, job: Job, reducers: list[Reducer]) -> Counts:
+    checks = DerivativeChecks(passes.evaluator)
+
+    def work(data: Iterable[MicroBatch]) -> Sums:
+        for micro_batch in data:
             if any(reducer.per_sample for reducer in reducers):
-                sweep.require_samples(piece)
-            feed(piece, job, reducers)
-            del piece
+                micro_batch.require_separate_samples(passes.objective.coupled)
+            if any(reducer.order > 1 for reducer in reducers):
+                checks.hessian(micro_batch)
+            feed(micro_batch, job, reducers)
+            del micro_batch  # Its graph must be gone before the next is built.
         return {(i, key): value for i, r in enumerate(reducers) for key, value in r.sums.items()}
 
-    sums = sweep.run(work)
+    sums, counts = passes.run(work)
     for index, reducer in enumerate(reducers):
         reducer.sums = {key: value for (owner, key), value in sums.items() if owner == index}
+    return counts
+
+
+def _with_penalty(passes: Passes, reducers: list[Reducer], results: list[Any]) -> list[Any]:
+    if passes.objective.penalty is None:
+        return results
+
+    @cache
+    def penalty() -> Any:
+        if passes.plan.order > 1:
+            return DerivativeChecks(passes.evaluator).penalty()
+        return passes.evaluator.penalty()
+
+    with passes.session():
+        return [r.add_penalty(result, penalty) for r, result in zip(reducers, results, strict=True)]
 
 
 def _telling_entries(result: Any) -> list[tuple[str, Tensor]]:
     """Named tensors that are finite if the result is. A factor's diagonal bounds its entries."""
-    if isinstance(result, dict | Tensor):
+    if not isinstance(result, KroneckerOperator):
         return list(result.items()) if isinstance(result, dict) else [("the parameters", result)]
     named = [(part.run.name, side.diagonal) for part in result.parts for side in part.sides]
     return named + [(p.run.name, p.eigenvalues) for p in result.parts if p.eigenvalues is not None]
 
 
 def _finite(result: Any, quantity: Quantity) -> Any:
-    if (name := first_not_finite(_telling_entries(result))) is not None:
+    has_numbers = isinstance(result, dict | Tensor | KroneckerOperator)
+    if has_numbers and (name := first_not_finite(_telling_entries(result))) is not None:
         raise CamberError(
             f"{type(quantity).__name__} is not finite for {name}, although the loss is. Some "
             "operation has no finite derivative here (a root or a norm at zero), or overflows."

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 
-from camber.graph.linearity import piecewise_linear
-from camber.graph.routes import Direct, Route, Router
+from camber.autograd.graph import kind
+from camber.capture.linearity import piecewise_linear
+from camber.capture.routes import Direct, Route, Router
 from camber.objective.losses.base import KnownLoss
-from camber.objective.nodes import kind
 from camber.objective.objective import Objective
-from camber.objective.ranks import Tally
-from camber.objective.sweep import Sweep
+from camber.runtime.passes import Pass, Passes
+from camber.runtime.plan import Plan
+from camber.runtime.ranks import Counts
 
 
 @dataclass(frozen=True)
@@ -61,24 +62,24 @@ def _summary(route: Route) -> str:
 def explain(objective: Objective) -> Explanation:
     """Tells, for each parameter, how its per-sample quantities are computed and at what cost.
 
-    It runs the first piece of this process's data.
+    It runs the first micro-batch of this process's data.
 
     Returns:
         A dict from name to an entry with `.fast`, `.rule` and `.cost`. It prints as a table.
     """
-    sweep = Sweep(objective, "explain", per_sample=True)
-    with sweep.session(), closing(sweep.pieces()) as pieces:
-        piece = next(pieces, None)
-        if piece is None:
-            Tally().require_data()
-        assert piece is not None
-        piece.loss.owners()
-        router = Router(piece, sweep.parameters)
+    plan = Plan.of(objective, "explain", per_sample=True)
+    passes = Passes(objective, plan)
+    with passes.session(), closing(iter(Pass(passes))) as micro_batches:
+        if (micro_batch := next(micro_batches, None)) is None:
+            Counts().require_data()
+        assert micro_batch is not None
+        micro_batch.loss.owners()
+        router = Router(micro_batch, plan.parameters)
     linear, explanation = piecewise_linear(router), Explanation()
-    for name in sweep.parameters:
+    for name in plan.parameters:
         diagonal = "DiagHessian " + ("as DiagGGN" if name in linear else "by Hessian products")
-        if name in router.general:
-            path = Path(False, router.general[name], f"a backward pass per sample; {diagonal}")
+        if name in router.slow:
+            path = Path(False, router.slow[name], f"a backward pass per sample; {diagonal}")
         elif router.routes.get(name):
             path = Path(
                 True, _summary(router.routes[name]), f"shares one backward pass; {diagonal}"
@@ -86,10 +87,12 @@ def explain(objective: Objective) -> Explanation:
         else:
             path = Path(True, "unused", "none: its results are zero")
         explanation[name] = path
-    notes = [f"Samples run {piece.samples} at a time."]
-    if piece.coupling:
-        notes.append(f"They affect each other: {piece.coupling}.")
-    if isinstance(piece.loss, KnownLoss):
-        notes.append(f"An exact GGN quantity takes {piece.loss.root_count():,} backward passes.")
+    notes = [f"Samples run {micro_batch.samples} at a time."]
+    if micro_batch.coupling:
+        notes.append(f"They affect each other: {micro_batch.coupling}.")
+    if isinstance(micro_batch.loss, KnownLoss):
+        notes.append(
+            f"An exact GGN quantity takes {micro_batch.loss.column_count():,} backward passes."
+        )
     explanation.notes = tuple(notes)
     return explanation

@@ -1,8 +1,9 @@
 """The exact diagonal of the Hessian.
 
 Where the output is piecewise linear in a parameter, it is the GGN's. Elsewhere it takes batched
-Hessian products: one for each entry of a linear map's output, for all samples at once, where those
-are fewer than the entries of the weight; and otherwise one for each entry of the parameter.
+Hessian products. A linear map needs one for each entry of its output, which serves all samples at
+once. If the parameter has fewer entries than that, or is no linear map's, it needs one for each
+of its own entries.
 """
 
 import math
@@ -13,76 +14,82 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from camber.autograd.graph import output_shape
+from camber.autograd.hooks import before_hooks
+from camber.autograd.vjp import BatchedVjp, gradients, vjp
 from camber.base.quantities import DiagHessian
-from camber.graph.chunking import chunk_entries
-from camber.graph.forms import EVERY, Outer
-from camber.graph.linearity import piecewise_linear
-from camber.graph.ownership import rows_first
-from camber.graph.reader import Cotangents, Reader
-from camber.graph.routes import Direct
-from camber.graph.sample_gradient import SampleGradient
-from camber.objective.batched import Hooks, pull_back_many
-from camber.objective.evaluation import Piece
+from camber.capture.capture import Capture
+from camber.capture.linearity import piecewise_linear
+from camber.capture.ownership import rows_first
+from camber.capture.routes import Direct
 from camber.objective.losses.given import GivenLoss
-from camber.objective.nodes import output_shape, pull_back
-from camber.objective.precision import agree, noise_like, rounding
-from camber.objective.ranks import Tally
-from camber.objective.tensor_hooks import before_hooks
+from camber.per_sample.gradient import SampleGradient
+from camber.per_sample.inputs import ALL
 from camber.quantities.gauss_newton import DiagonalReducer
-from camber.quantities.reducer import Job, reduces
+from camber.quantities.job import Job
+from camber.quantities.reducer import reduces
+from camber.runtime.micro_batch import MicroBatch
+from camber.tracing.codes import coupled_axes
 
 _ESTIMATES = (
     "Estimates are cheap: camber.diagonal(camber.Hessian(objective)), or DiagGGN(samples=1)."
 )
 
 
-def _unit_vectors(like: Tensor, step: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """The flat positions and the (k, *like.shape) unit vectors, `step` at a time."""
-    step = max(min(step, chunk_entries(like, cached=False) // max(like.numel(), 1)), 1)
+def _unit_vectors(like: Tensor, step: int, job: Job) -> Iterator[tuple[Tensor, Tensor]]:
+    """The flat positions and the (k, *like.shape) unit vectors, at most `step` at a time."""
+    step = max(min(step, job.workspace.chunk_entries() // max(like.numel(), 1)), 1)
     for entries in torch.arange(like.numel(), device=like.device).split(step):
         units = like.new_zeros(len(entries), like.numel()).scatter_(1, entries[:, None], 1)
         yield entries, units.view(-1, *like.shape)
 
 
 def _diagonal(
-    slope: Tensor, leaf: Tensor, step: int, hooks: Hooks, tick: Callable[[int], None]
+    products: BatchedVjp, leaf: Tensor, step: int, job: Job, tick: Callable[[int], None]
 ) -> Tensor:
-    """The diagonal of ∂slope/∂leaf."""
+    """The diagonal of the derivative of a leaf's gradient in that leaf."""
     diagonal = leaf.new_zeros(leaf.numel())
-    for entries, units in _unit_vectors(slope, step):
-        products = pull_back_many(slope, [leaf], units, hooks)[0]
-        if products is None:
+    for entries, units in _unit_vectors(leaf, step, job):
+        if (rows := products(units)[0]) is None:
             break
-        diagonal[entries] = products.reshape(len(entries), -1).gather(1, entries[:, None])[:, 0]
+        diagonal[entries] = rows.reshape(len(entries), -1).gather(1, entries[:, None])[:, 0]
         tick(len(entries))
     return diagonal.view(leaf.shape)
 
 
+def penalty_diagonal(gradient: Tensor, leaf: Tensor, job: Job, *, may_have_hooks: bool) -> Tensor:
+    """From the penalty's gradient. If it acts entry by entry, a few products suffice."""
+
+    def product(vector: Tensor) -> Tensor:
+        return gradients([gradient], [leaf], [vector])[0]
+
+    if next(coupled_axes(product, leaf), None) is None:
+        return product(torch.ones_like(leaf))
+    products = BatchedVjp(gradient, [leaf], may_have_hooks=may_have_hooks)
+    return _diagonal(products, leaf, 256, job, lambda count: None)
+
+
 @reduces(DiagHessian)
 class HessianDiagonalReducer(DiagonalReducer):
-    twice = True
+    order = 2
 
     def __init__(self, quantity: DiagHessian, job: Job) -> None:
         super().__init__(quantity, job)
         self.per_sample = quantity.per_sample
 
-    def begin(self, piece: Piece, reader: Callable[[], Reader]) -> Collection[str]:
-        super().begin(piece, reader)
-        loss, sweep = piece.loss, self.job.sweep
-        if sweep is not None:
-            sweep.check_second_derivatives(piece)
+    def begin(self, micro_batch: MicroBatch, capture: Callable[[], Capture]) -> Collection[str]:
+        super().begin(micro_batch, capture)
+        loss = micro_batch.loss
         if self.per_sample:
             loss.require_no_bypass()
-        # A step of training cannot afford the exact diagonal of coupled samples.
-        tolerated = self.per_sample or sweep is None or sweep.objective.is_step
-        # Without separate samples, products in parameter space are still exact.
-        separate = loss.owner is not None and not loss.bypass and (tolerated or not piece.coupling)
-        linear = separate and not isinstance(loss, GivenLoss)
-        self.names = piecewise_linear(reader().router) if linear else set()
-        others = [name for name in self.job.parameters if name not in self.names]
-        if others:
-            _Products(self, piece, reader() if separate else None).add(others)
-        return self.names
+        # Without separate samples, products in the parameters are still exact.
+        is_coupled = micro_batch.coupling and not (self.per_sample or self.job.tolerates_coupling)
+        is_separate = loss.owner is not None and not loss.bypass and not is_coupled
+        has_ggn = is_separate and not isinstance(loss, GivenLoss)
+        linear = piecewise_linear(capture().router) if has_ggn else set()
+        if others := [name for name in self.job.parameters if name not in linear]:
+            _Products(self, micro_batch, capture() if is_separate else None).add(others)
+        return linear
 
     def record(self, name: str, diagonal: Tensor) -> None:
         """Adds a diagonal, with a leading axis of samples if it is per sample."""
@@ -91,40 +98,33 @@ class HessianDiagonalReducer(DiagonalReducer):
         else:
             self.accumulate(name, diagonal)
 
-    def result(self, tally: Tally) -> dict[str, Tensor]:
-        result, sweep = super().result(tally), self.job.sweep
-        if self.per_sample or sweep is None or sweep.objective.penalty is None:
-            return result
-        with sweep.session():
-            slopes = pull_back([sweep.checked_penalty()], sweep.leaves, create_graph=True)
-            for (name, leaf), slope in zip(sweep.parameters.items(), slopes, strict=True):
-                if slope is not None:
-                    result[name] += penalty_diagonal(slope, leaf).to(sweep.like)
+    def add_penalty(
+        self, result: dict[str, Tensor], penalty: Callable[[], Tensor]
+    ) -> dict[str, Tensor]:
+        if not self.per_sample:
+            found = vjp([penalty()], list(self.job.parameters.values()), create_graph=True)
+            for (name, leaf), gradient in zip(self.job.parameters.items(), found, strict=True):
+                if gradient is not None:
+                    diagonal = penalty_diagonal(gradient, leaf, self.job, may_have_hooks=True)
+                    result[name] += diagonal.to(self.job.like)
         return result
 
 
-def penalty_diagonal(slope: Tensor, leaf: Tensor) -> Tensor:
-    """Two products suffice for a penalty that acts entry by entry, as weight decay does."""
-    probe = noise_like(leaf, torch.Generator().manual_seed(0))
-    sums, probed = (pull_back([slope], [leaf], [v])[0] for v in (torch.ones_like(leaf), probe))
-    if sums is None or probed is None:
-        return torch.zeros_like(leaf)
-    if agree(sums * probe, probed, rounding(leaf.dtype) / 16):
-        return sums
-    return _diagonal(slope, leaf, 256, Hooks.UNKNOWN, lambda count: None)
-
-
 class _Products:
-    """The diagonal of some parameters on one piece, by Hessian products."""
+    """The diagonal for some parameters on one micro-batch, by Hessian products."""
 
     def __init__(
-        self, reducer: HessianDiagonalReducer, piece: Piece, reader: Reader | None
+        self, reducer: HessianDiagonalReducer, micro_batch: MicroBatch, capture: Capture | None
     ) -> None:
-        self.reducer, self.piece, self.reader, self.job = reducer, piece, reader, reducer.job
-        self.root, self.cotangent = piece.loss.start(differentiable=True)
-        self.hooks = piece.hooks
-        each = 4 * max(piece.graph_bytes, piece.loss.output.nbytes)
-        self.step = max(min(min(2**27, self.job.memory // 4) // each, 512), 1)
+        self.reducer, self.micro_batch, self.capture, self.job = (
+            reducer,
+            micro_batch,
+            capture,
+            reducer.job,
+        )
+        self.root, self.cotangent = micro_batch.loss.start(differentiable=True)
+        each = 4 * max(micro_batch.graph_bytes // 2, micro_batch.loss.output.nbytes)
+        self.step = max(min(min(2**27, self.job.workspace.memory // 4) // each, 512), 1)
         self._started, self._done, self._count = time.perf_counter(), 0, 0
 
     def add(self, names: list[str]) -> None:
@@ -135,112 +135,124 @@ class _Products:
         for name, use in uses.items():
             if use is not None and sizes[name] < entries[name]:
                 self._by_outputs(name, use)
+            elif not self.reducer.per_sample:
+                self._by_entries(name)
+            elif use is not None:
+                self._by_entries_and_rows(name, use)
             else:
-                self._by_entries(name, use)
+                self._by_entries_and_samples(name)
 
     def _tick(self, count: int) -> None:
         self._done += count
         if time.perf_counter() - self._started > 1:
-            self.job.forecast(self.piece, self._started, self._done, self._count, _ESTIMATES)
+            samples = self.micro_batch.samples
+            self.job.forecast(samples, self._started, self._done, self._count, _ESTIMATES)
 
     def _only_use(self, name: str) -> Direct | None:
         """The parameter's one use, if its node is linear in it and every row has a known owner."""
-        route = None if self.reader is None else self.reader.router.routes.get(name)
+        route = None if self.capture is None else self.capture.router.routes.get(name)
         if route is None or len(route) != 1 or not isinstance(step := route[0], Direct):
             return None
-        return step if step.use.is_linear and step.ownership.certain else None
+        return step if step.use.is_linear and step.owners.is_certain else None
 
     def _output_entries(self, step: Direct | None) -> float:
-        if (
-            step is None
-            or step.use.label not in ("linear", "convolution")
-            or step.ownership.index is not None
-        ):
+        is_map = step is not None and step.use.label in ("linear", "convolution")
+        if step is None or not is_map or step.owners.index is not None:
             return math.inf
-        return math.prod(output_shape(step.node)) / self.piece.samples
+        return math.prod(output_shape(step.node)) / self.micro_batch.samples
 
-    def _slope(self, at: Tensor | GradientEdge, cotangent: Tensor) -> Tensor | None:
-        slope = pull_back([self.root], [at], [cotangent], create_graph=True)[0]
-        return slope if slope is not None and slope.requires_grad else None
+    def _gradient(self, at: Tensor | GradientEdge) -> Tensor | None:
+        """The loss's gradient there, unless it is constant."""
+        gradient = vjp([self.root], [at], [self.cotangent], create_graph=True)[0]
+        return gradient if gradient is not None and gradient.requires_grad else None
 
-    def _form(self, step: Direct, cotangent: Tensor) -> Outer:
-        assert self.reader is not None
-        with torch.no_grad():
-            return self.reader.forms([step], Cotangents({step.node: cotangent}))[0]  # type: ignore[return-value]
+    def _products(self, gradient: Tensor, at: Tensor | GradientEdge) -> BatchedVjp:
+        return BatchedVjp(gradient, [at], may_have_hooks=self.micro_batch.may_have_hooks)
 
     def _by_outputs(self, name: str, step: Direct) -> None:
         """diag[o, i] = Σₜₛ aₜᵢ H[(t, o), (s, o)] aₛᵢ, for the Hessian H in the map's output."""
-        edge, axes = GradientEdge(step.node, 0), step.use.row_axes
-        slope = self._slope(edge, self.cotangent)
-        if slope is None:
-            return
-        form = self._form(step, slope.detach())
-        samples, positions, groups, outputs = form.left.shape
-        device = self.job.like.device
-        numbers = torch.arange(slope.numel(), device=device).view(slope.shape)
-        grouped = step.ownership.group(rows_first(numbers, axes), len(axes))
-        if step.use.label == "convolution":
-            grouped = grouped.movedim(2, -1)
-        numbers = grouped.reshape(samples, positions, groups * outputs).permute(2, 1, 0)
-        inputs = form.right[EVERY].permute(2, 0, 1, 3)  # (G, N, T, I)
-        diagonal = inputs.new_zeros(
-            groups * outputs, samples if self.reducer.per_sample else 1, inputs.shape[3]
+        assert self.capture is not None
+        edge, axes, per_sample = (
+            GradientEdge(step.node, 0),
+            step.use.row_axes,
+            self.reducer.per_sample,
         )
-        every = torch.arange(groups * outputs * positions, device=device)
-        for columns in every.split(self.step):
+        if (gradient := self._gradient(edge)) is None:
+            return
+        use, products = (
+            self.capture.factor_use(step, gradient.detach()),
+            self._products(gradient, edge),
+        )
+        samples, positions, groups, outputs = use.cotangents.shape
+        # The flat position in the map's output of each (channel, position, sample).
+        places = torch.arange(gradient.numel(), device=self.job.like.device).view(gradient.shape)
+        places = step.owners.by_sample(rows_first(places, axes), len(axes))
+        places = places.movedim(2, -1) if step.use.label == "convolution" else places
+        places = places.reshape(samples, positions, groups * outputs).permute(2, 1, 0)
+        inputs = use.inputs[ALL].permute(2, 0, 1, 3)  # (G, N, T, I)
+        diagonal = inputs.new_zeros(groups * outputs, samples if per_sample else 1, inputs.shape[3])
+        for columns in torch.arange(groups * outputs * positions, device=places.device).split(
+            self.step
+        ):
             channel, position = columns // positions, columns % positions
-            units = slope.new_zeros(len(columns), slope.numel())
-            units.scatter_(1, numbers[channel, position].to(slope.device), 1)
-            products = pull_back_many(slope, [edge], units.view(-1, *slope.shape), self.hooks)[0]
-            if products is None:
+            units = gradient.new_zeros(len(columns), gradient.numel())
+            units.scatter_(1, places[channel, position].to(gradient.device), 1)
+            if (rows := products(units.view(-1, *gradient.shape))[0]) is None:
                 return
-            products = products.reshape(len(columns), -1).to(inputs)
-            blocks = products.gather(1, numbers[channel].flatten(1)).view(-1, positions, samples)
+            rows = rows.reshape(len(columns), -1).to(inputs)
+            blocks = rows.gather(1, places[channel].flatten(1)).view(-1, positions, samples)
             for group in (channel // outputs).unique().tolist():
                 chosen = channel // outputs == group
                 terms = blocks[chosen].permute(2, 0, 1) @ inputs[group]  # (N, k, I)
                 terms *= inputs[group][:, position[chosen]]
-                terms = terms if self.reducer.per_sample else terms.sum(0, keepdim=True)
+                terms = terms if per_sample else terms.sum(0, keepdim=True)
                 diagonal.index_add_(0, channel[chosen], terms.transpose(0, 1))
             self._tick(len(columns))
-        whole = form.place.expand(
-            diagonal.transpose(0, 1), tuple(self.job.parameters[name].shape), 1
-        )
-        self.reducer.record(name, whole if self.reducer.per_sample else whole[0])
+        whole = use.view.expand(diagonal.transpose(0, 1), tuple(self.job.parameters[name].shape), 1)
+        self.reducer.record(name, whole if per_sample else whole[0])
 
-    def _by_entries(self, name: str, step: Direct | None) -> None:
-        leaf, loss = self.job.parameters[name], self.piece.loss
+    def _by_entries(self, name: str) -> None:
+        leaf = self.job.parameters[name]
+        if (gradient := self._gradient(leaf)) is not None:
+            diagonal = _diagonal(
+                self._products(gradient, leaf), leaf, self.step, self.job, self._tick
+            )
+            self.reducer.record(name, diagonal)
+
+    def _by_entries_and_rows(self, name: str, step: Direct) -> None:
+        """A product reaches the parameter through its one use, whose rule splits it by sample."""
+        assert self.capture is not None
+        leaf, rows = (
+            self.job.parameters[name],
+            self.reducer.rows[name].view(self.micro_batch.samples, -1),
+        )
+        if (gradient := self._gradient(leaf)) is None:
+            return
+        products = self._products(gradient, GradientEdge(step.node, 0))
+        for entries, units in _unit_vectors(leaf, self.step, self.job):
+            if (cotangents := products(units)[0]) is None:
+                return
+            for entry, cotangent in zip(entries.tolist(), cotangents, strict=True):
+                uses = [self.capture.factor_use(step, cotangent)]
+                columns = SampleGradient(tuple(leaf.shape), uses, len(rows)).materialize(ALL)
+                rows[:, entry] = columns.reshape(rows.shape)[:, entry]
+            self._tick(len(entries))
+
+    def _by_entries_and_samples(self, name: str) -> None:
+        leaf, loss = self.job.parameters[name], self.micro_batch.loss
+        edge = get_gradient_edge(loss.output)
+        if (
+            at_output := before_hooks(self.root, [edge], self.cotangent, create_graph=True)[0]
+        ) is None:
+            return
 
         def tick(count: int) -> None:
             self._tick(count // loss.samples + 1)
 
-        if not self.reducer.per_sample:
-            slope = self._slope(leaf, self.cotangent)
-            if slope is not None:
-                self.reducer.record(name, _diagonal(slope, leaf, self.step, self.hooks, self._tick))
-        elif step is not None:
-            self._by_entries_and_rows(name, step)
-        else:
-            edge = get_gradient_edge(loss.output)
-            slope = before_hooks(self.root, [edge], self.cotangent, create_graph=True)[0]
-            for sample, row in enumerate(self.reducer.rows[name]):
-                mask = loss.spread(torch.arange(loss.samples, device=loss.output.device) == sample)
-                own = pull_back([loss.output], [leaf], [slope * mask], create_graph=True)[0]  # type: ignore[operator]
-                if own is not None:
-                    row += _diagonal(own, leaf, self.step, self.hooks, tick).to(row)
-
-    def _by_entries_and_rows(self, name: str, step: Direct) -> None:
-        """A product reaches the parameter through its one use, whose rule splits it by sample."""
-        leaf, rows = self.job.parameters[name], self.reducer.rows[name].view(self.piece.samples, -1)
-        slope = self._slope(leaf, self.cotangent)
-        if slope is None:
-            return
-        for entries, units in _unit_vectors(slope, self.step):
-            products = pull_back_many(slope, [GradientEdge(step.node, 0)], units, self.hooks)[0]
-            if products is None:
-                return
-            for entry, product in zip(entries.tolist(), products, strict=True):
-                form = self._form(step, product)
-                gradient = SampleGradient(tuple(leaf.shape), [form], len(rows), self.job.like)
-                rows[:, entry] = gradient.explicit(EVERY).reshape(rows.shape)[:, entry]
-            self._tick(len(entries))
+        for sample, row in enumerate(self.reducer.rows[name]):
+            mask = loss.spread(torch.arange(loss.samples, device=loss.output.device) == sample)
+            gradient = vjp([loss.output], [leaf], [at_output * mask], create_graph=True)[0]
+            if gradient is not None:
+                row += _diagonal(
+                    self._products(gradient, leaf), leaf, self.step, self.job, tick
+                ).to(row)

@@ -1,196 +1,146 @@
-"""What turns per-sample gradients into a result."""
+"""Reducers, which turn per-sample gradients into a result."""
 
-import time
-from collections import defaultdict
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 
-from camber.base.errors import warn
-from camber.base.memory import require_fit
+from camber.autograd.tensors import mul_each, mul_each_
 from camber.base.quantities import Quantity
-from camber.graph.rank_one import RankOne
-from camber.graph.reader import Reader
-from camber.graph.sample_gradient import SampleGradient
-from camber.objective import allocation, recycling
-from camber.objective.evaluation import Piece
-from camber.objective.ranks import Sums, Tally
-from camber.objective.sweep import Sweep
-from camber.quantities.sources import Source
+from camber.capture.capture import Capture, Gradients
+from camber.quantities.job import Job
+from camber.quantities.sources import LossGradient, Source
+from camber.runtime.micro_batch import MicroBatch
+from camber.runtime.ranks import Counts, Sums
 
-Gradients = dict[str, SampleGradient]
-
-_VERY_LONG = 120.0  # seconds
+SumOverRanks = Callable[[Sums], Sums]
 
 
-@dataclass
-class Job:
-    """What all reducers of one call share.
+class Column(NamedTuple):
+    """Which of a source's cotangents some gradients are for, and the sign of its outer product."""
 
-    Attributes:
-        like: A tensor of the type and on the device of the results.
-        memory: The bytes that may be held.
-        expected_samples: N on this rank, if it is known beforehand.
-        sweep: The passes over the data, unless the job runs on one graph that exists already.
-    """
-
-    parameters: dict[str, Tensor]
-    like: Tensor
-    memory: int
-    expected_samples: int | None = None
-    sweep: Sweep | None = None
-    progress: bool | None = None
-    has_warned: bool = field(default=False, init=False)
-
-    @property
-    def entries(self) -> int:
-        """P."""
-        return sum(parameter.numel() for parameter in self.parameters.values())
-
-    def zeros(self, name: str, *leading: int) -> Tensor:
-        return allocation.empty(self.like, (*leading, *self.parameters[name].shape)).zero_()
-
-    def require_fit(self, what: str, entries: int, alternative: str) -> None:
-        require_fit(what, entries * self.like.element_size(), alternative, budget=self.memory)
-
-    def forecast(
-        self, piece: Piece, started: float, done: int, count: int, alternative: str
-    ) -> None:
-        """Warns once if `done` of a piece's `count` passes since `started` foretell a long run."""
-        pieces = max((self.expected_samples or 0) / piece.samples, 1)
-        seconds = (time.perf_counter() - started) / done * count * pieces
-        if seconds > _VERY_LONG and not self.has_warned:
-            self.has_warned = True
-            duration = (
-                f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:,.0f} hours"
-            )
-            scope = "" if self.expected_samples else " for each batch"
-            warn(
-                f"This exact result takes {count:,} backward passes for every {piece.samples} "
-                f"samples, about {duration}{scope}. {alternative}"
-            )
+    number: int
+    sign: int
 
 
 class Reducer:
-    """Accumulates one quantity. For each piece the engine calls `begin`, `add` for each column of
-    `source`, and `end`. After each pass it calls `conclude`.
+    """Accumulates one quantity.
+
+    For each micro-batch, the engine calls `begin`, then `update` for each cotangent of `source`,
+    then `end`. After each pass over the data it calls `merge`, and in the end `finalize`.
 
     Attributes:
         source: Where its cotangents come from, if it needs any.
-        wanted: The moments that `add` asks for.
+        wanted: The moments of `SampleGradient` that `update` asks for.
+        order: How often it differentiates the graph.
         per_sample: Whether it tells samples apart.
-        twice: Whether it differentiates the graph two times.
-        first: Whether its `add` comes before the others', which then reuse its work.
+        streams: Whether `update` may get the parameters a layer at a time, as the backward pass
+            reaches them. Otherwise it gets them all at once, and their cotangents must be held.
+        goes_first: Whether it materialises the gradients, so that others can use its pass.
         sums: What is added over the ranks after a pass.
     """
 
     source: Source | None = None
     wanted: frozenset[str] = frozenset()
-    per_sample, twice, first = True, False, False
+    order, per_sample, streams, goes_first = 1, True, True, False
 
     def __init__(self, quantity: Any, job: Job) -> None:
         self.quantity, self.job = quantity, job
-        self.sums: Sums = {}
-        self._held: dict[Any, float] = {}
+        self.reset()
 
-    def begin(self, piece: Piece, reader: Callable[[], Reader]) -> Collection[str]:
-        """Returns the parameters whose gradients `add` needs."""
+    def reset(self) -> None:
+        """Forgets the sums, for another pass."""
+        self.sums: Sums = {}
+        self._owned: set[Any] = set()
+
+    def begin(self, micro_batch: MicroBatch, capture: Callable[[], Capture]) -> Collection[str]:
+        """Returns the parameters whose gradients `update` needs."""
         return self.job.parameters
 
-    def add(self, piece: Piece, gradients: Gradients, sign: int) -> None:
-        """A parameter that the output does not depend on is missing from `gradients`."""
+    def update(self, micro_batch: MicroBatch, gradients: Gradients, column: Column) -> None:
+        """A parameter that the output does not depend on never comes."""
 
-    def end(self, piece: Piece) -> None:
-        return None
+    def end(self, micro_batch: MicroBatch) -> None:
+        """Called after the last `update` for a micro-batch."""
 
-    def conclude(self, tally: Tally) -> bool:
-        """Whether the result is complete. If not, there is another pass."""
+    def merge(self, counts: Counts, sum_over_ranks: SumOverRanks) -> bool:
+        """Takes the counts of all ranks, whose `sums` are added by now.
+
+        Returns:
+            Whether the result is complete. If not, there is another pass.
+        """
+        is_true_gradient = self.source == LossGradient() and counts.sample_scale == 1
+        if self.source is not None and not is_true_gradient:
+            counts.require_linear(type(self.quantity).__name__)
         return True
 
-    def result(self, tally: Tally) -> Any:
+    def finalize(self, counts: Counts) -> Any:
         raise NotImplementedError
 
-    def scale(self, tally: Tally) -> float:
-        """What the sums are multiplied by in the end."""
-        return tally.scale
+    def add_penalty(self, result: Any, penalty: Callable[[], Tensor]) -> Any:
+        """The result with the penalty's share, if the penalty enters this quantity."""
+        return result
 
-    def early_scale(self, piece: Piece) -> float:
-        """`scale` if this piece settles it, or else 1. Kernels apply it without a further pass."""
-        return 1 if piece.overall is None else self.scale(piece.overall)
-
-    def accumulate(self, key: Any, value: Tensor, sign: int = 1, *, held: float = 1) -> None:
-        """Adds to `sums[key]`. It takes `value` over, as fresh memory is slow to get.
-
-        Args:
-            held: A factor that `value` has been multiplied by already.
-        """
+    def accumulate(self, key: Any, value: Tensor, sign: int = 1) -> None:
+        """Adds to `sums[key]`. The first value is not copied, and so never written to."""
         value = value.to(self.job.like)
-        if key in self.sums:
-            self.sums[key].add_(value, alpha=sign * self._held[key] / held)
+        if key in self._owned:
+            self.sums[key].add_(value, alpha=sign)
+        elif key in self.sums or sign < 0:
+            self.sums[key] = self.sums.get(key, 0) + (value if sign > 0 else -value)
+            self._owned.add(key)
         else:
-            value = value.contiguous()
-            self.sums[key], self._held[key] = value if sign == 1 else -value, held
-
-    def accumulate_moment(
-        self, piece: Piece, name: str, gradient: SampleGradient, moment: str, sign: int = 1
-    ) -> None:
-        if isinstance(gradient.form, RankOne) and gradient.wanted.get(moment) == 1:
-            scale = self.early_scale(piece)
-            self.accumulate(name, gradient.scaled_moment(moment, scale), sign, held=scale)
-        else:
-            found = gradient.moment(moment) if name in self.sums else gradient.take(moment)
-            self.accumulate(name, found, sign)
+            self.sums[key] = value
 
     def scaled_sums(self, factor: float) -> dict[str, Tensor]:
-        """The sums by parameter name, scaled in place; zeros for an unused parameter."""
-        sums = {
-            n: self.sums[n] if n in self.sums else self.job.zeros(n) for n in self.job.parameters
+        """The sums by parameter name, with zeros for an unused parameter. It uses them up."""
+        sums, self.sums = self.sums, {}
+        if own := [total for name, total in sums.items() if name in self._owned]:
+            mul_each_(own, factor)
+        if shared := {name: total for name, total in sums.items() if name not in self._owned}:
+            sums |= zip(shared, mul_each(list(shared.values()), factor), strict=True)
+        return {
+            n: sums[n].contiguous() if n in sums else self.job.zeros(n) for n in self.job.parameters
         }
-        by_rest = defaultdict(list)
-        for name, total in sums.items():
-            by_rest[factor / self._held.get(name, 1)].append(total)
-        for rest, totals in by_rest.items():
-            if rest != 1:
-                torch._foreach_mul_(totals, rest)
-        return sums
 
 
 class SampleStore:
-    """A per-sample result for each parameter, written in place as the pieces come."""
+    """A per-sample result for each parameter, written in place as the micro-batches come."""
 
     def __init__(self, job: Job, what: str, alternative: str, count: int | None = None) -> None:
-        self.job, self.what, self.alternative = job, what, alternative
-        self.tensors: dict[str, Tensor] = {}
+        self.job, self._what, self._alternative = job, what, alternative
+        self._tensors: dict[str, Tensor] = {}
         self._capacity = self._filled = 0
         self._reserve(job.expected_samples or 0 if count is None else count)
 
     def _reserve(self, count: int) -> None:
         job = self.job
-        job.require_fit(f"{self.what} of {count:,} samples", count * job.entries, self.alternative)
+        job.require_fit(
+            f"{self._what} of {count:,} samples", count * job.layout.size, self._alternative
+        )
         for name, parameter in job.parameters.items():
-            grown = recycling.empty(job.like, (count, *parameter.shape), (self.what, name))
+            resized = job.like.new_empty((count, *parameter.shape))
             if self._filled:
-                grown[: self._filled] = self.tensors[name][: self._filled]
-            self.tensors[name] = grown
+                resized[: self._filled] = self._tensors[name][: self._filled]
+            self._tensors[name] = resized
         self._capacity = count
-        size, room = count * job.entries * job.like.element_size(), job.memory // 4
-        recycling.release(keep=room if 2 * size <= room else 0)  # a loop takes turns in two
 
     def next_rows(self, count: int) -> dict[str, Tensor]:
         """The rows of the next samples, not initialised."""
         start, stop = self._filled, self._filled + count
         if stop > self._capacity:
-            size = self.job.entries * self.job.like.element_size()
-            self._reserve(max(stop, min(2 * self._capacity, self.job.memory // size)))
+            size = self.job.layout.size * self.job.like.element_size()
+            self._reserve(max(stop, min(2 * self._capacity, self.job.workspace.memory // size)))
         self._filled = stop
-        return {name: tensor[start:stop] for name, tensor in self.tensors.items()}
+        return {name: tensor[start:stop] for name, tensor in self._tensors.items()}
 
     def result(self, factor: float) -> dict[str, Tensor]:
-        filled = {name: tensor[: self._filled] for name, tensor in self.tensors.items()}
-        return filled if factor == 1 else {name: rows.mul_(factor) for name, rows in filled.items()}
+        # A view would carry the unwritten rows along, into a file too.
+        if self._filled < self._capacity:
+            self._reserve(self._filled)
+        return (
+            self._tensors if factor == 1 else {n: x.mul_(factor) for n, x in self._tensors.items()}
+        )
 
 
 R = TypeVar("R", bound=type[Reducer])

@@ -1,52 +1,63 @@
 """Per-sample gradients and their statistics (Dangel, Kunstner and Hennig 2020)."""
 
 import math
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor
 
+from camber.autograd.tensors import addcmul_each, addcmul_each_
 from camber.base import quantities
 from camber.base.errors import InvalidArgument
-from camber.graph.sample_gradient import NORMS, SQUARES, TOTAL, scatters
-from camber.objective.evaluation import Piece
-from camber.objective.ranks import Tally
-from camber.quantities.reducer import Gradients, Job, Reducer, SampleStore, reduces
+from camber.capture.capture import Capture, Gradients
+from camber.per_sample.gradient import NORMS, SQUARES, SUM, SampleGradient
+from camber.quantities.job import Job
+from camber.quantities.reducer import Column, Reducer, SampleStore, SumOverRanks, reduces
 from camber.quantities.sources import LossGradient
+from camber.runtime.micro_batch import MicroBatch
+from camber.runtime.ranks import Counts
 
 
 @reduces(quantities.SampleGradients)
 class SampleGradientReducer(Reducer):
-    source, first = LossGradient(), True
+    source, goes_first = LossGradient(), True
 
     def __init__(self, quantity: quantities.SampleGradients, job: Job) -> None:
         super().__init__(quantity, job)
-        self.indices, self.seen = quantity.indices, 0
+        self._indices, self._seen = quantity.indices, 0
         way_out = (
             "Choose `indices` or fewer `params`, or use SampleSquaredNorms, SampleGram or Variance."
         )
-        count = None if self.indices is None else len(self.indices)
-        self.store = SampleStore(job, "SampleGradients", way_out, count)
-        self.rows = {} if count is None else self.store.next_rows(count)
-        for rows in self.rows.values():
+        count = None if self._indices is None else len(self._indices)
+        self._store = SampleStore(job, "SampleGradients", way_out, count)
+        self._rows = {} if count is None else self._store.next_rows(count)
+        for rows in self._rows.values():
             rows.zero_()
 
-    def add(self, piece: Piece, gradients: Gradients, sign: int) -> None:
-        self.seen += piece.samples
-        if self.indices is None:
-            for name, rows in self.store.next_rows(piece.samples).items():
-                gradients[name].write(rows) if name in gradients else rows.zero_()
-            return
-        for row, index in enumerate(self.indices):
-            if 0 <= (sample := index - piece.offset) < piece.samples:
-                for name, gradient in gradients.items():
-                    self.rows[name][row] = gradient.explicit(slice(sample, sample + 1))[0]
+    def begin(self, micro_batch: MicroBatch, capture: Callable[[], Capture]) -> Collection[str]:
+        self._seen += micro_batch.samples
+        if self._indices is None:
+            self._rows = self._store.next_rows(micro_batch.samples)
+        return self.job.parameters
 
-    def result(self, tally: Tally) -> dict[str, Tensor]:
-        if self.indices and max(self.indices) >= self.seen:
+    def update(self, micro_batch: MicroBatch, gradients: Gradients, column: Column) -> None:
+        for name, gradient in gradients.items():
+            if self._indices is None:
+                gradient.write(self._rows.pop(name))
+            for row, index in enumerate(self._indices or ()):
+                if 0 <= (sample := index - micro_batch.offset) < micro_batch.samples:
+                    self._rows[name][row] = gradient.materialize(slice(sample, sample + 1))[0]
+
+    def end(self, micro_batch: MicroBatch) -> None:
+        while self._rows and self._indices is None:  # The output does not depend on these.
+            self._rows.popitem()[1].zero_()
+
+    def finalize(self, counts: Counts) -> dict[str, Tensor]:
+        if self._indices and max(self._indices) >= self._seen:
             raise InvalidArgument(
-                f"indices holds {max(self.indices)}, but there are {self.seen} samples."
+                f"indices holds {max(self._indices)}, but there are {self._seen} samples."
             )
-        return self.store.result(tally.sample_scale)
+        return self._store.result(counts.sample_scale)
 
 
 @reduces(quantities.SampleSquaredNorms)
@@ -55,116 +66,124 @@ class NormReducer(Reducer):
 
     def __init__(self, quantity: quantities.SampleSquaredNorms, job: Job) -> None:
         super().__init__(quantity, job)
-        self.pieces: list[Tensor] = []
+        self._blocks = [job.like.new_zeros(len(job.parameters), 0)]
+        self._norms: dict[str, Tensor] = {}
 
-    def add(self, piece: Piece, gradients: Gradients, sign: int) -> None:
-        norms = [
-            gradients[n].moment(NORMS) if n in gradients else self.job.like.new_zeros(piece.samples)
-            for n in self.job.parameters
-        ]
-        self.pieces.append(torch.stack(norms))
+    def update(self, micro_batch: MicroBatch, gradients: Gradients, column: Column) -> None:
+        self._norms |= {name: gradient.norms() for name, gradient in gradients.items()}
 
-    def result(self, tally: Tally) -> dict[str, Tensor]:
-        pieces = self.pieces or [self.job.like.new_zeros(len(self.job.parameters), 0)]
-        norms = pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
-        norms = norms if tally.sample_scale == 1 else norms * tally.sample_scale**2
+    def end(self, micro_batch: MicroBatch) -> None:
+        zeros = self.job.like.new_zeros(micro_batch.samples)
+        self._blocks.append(torch.stack([self._norms.pop(n, zeros) for n in self.job.parameters]))
+
+    def finalize(self, counts: Counts) -> dict[str, Tensor]:
+        norms = torch.cat(self._blocks, 1).mul_(counts.sample_scale**2)
         return dict(zip(self.job.parameters, norms.unbind(), strict=True))
 
 
 @reduces(quantities.ClippedGradient)
 class ClippingReducer(Reducer):
-    """Clipping needs the scale of the ℓₙ, which only the end of a pass gives. The first piece's is
-    tried, and a second pass follows if the whole data has another."""
+    """Clipping needs the scale of the ℓₙ, which is known only at the end of a pass.
 
-    source, wanted = LossGradient(), frozenset({NORMS})
+    The scale of the first micro-batch is tried, and a second pass follows if the data has another.
+    """
 
-    def __init__(self, quantity: quantities.ClippedGradient, job: Job) -> None:
-        super().__init__(quantity, job)
-        self.sample_scale: float | None = None
-        self.settled = False
+    source, wanted, streams = LossGradient(), frozenset({NORMS}), False
+    _scale: float | None = None
+    _is_settled = False
 
-    def add(self, piece: Piece, gradients: Gradients, sign: int) -> None:
-        if not piece.loss.weight or not gradients:
+    def update(self, micro_batch: MicroBatch, gradients: Gradients, column: Column) -> None:
+        if not micro_batch.loss.weight or not gradients:
             return
-        if self.sample_scale is None:
-            self.sample_scale = Tally().plus(piece.loss).sample_scale
-        squares = torch.stack([gradient.moment(NORMS) for gradient in gradients.values()]).sum(0)
-        weights = (self.quantity.max_norm / (self.sample_scale * squares.sqrt())).clamp_(max=1)
+        self._scale = self._scale or Counts().plus(micro_batch.loss).sample_scale
+        norms = torch.stack([gradient.norms() for gradient in gradients.values()]).sum(0).sqrt()
+        weights = (self.quantity.max_norm / (self._scale * norms)).clamp_(max=1)
         for name, gradient in gradients.items():
-            self.accumulate(name, gradient.weighted_total(weights))
+            self.accumulate(name, gradient.sum(weights))
 
-    def conclude(self, tally: Tally) -> bool:
-        missed = self.sample_scale is not None and not math.isclose(
-            self.sample_scale, tally.sample_scale, rel_tol=1e-12
+    def merge(self, counts: Counts, sum_over_ranks: SumOverRanks) -> bool:
+        super().merge(counts, sum_over_ranks)
+        scale = self._scale or counts.sample_scale
+        missed = self.job.like.new_tensor(
+            not math.isclose(scale, counts.sample_scale, rel_tol=1e-12)
         )
-        misses = {"misses": self.job.like.new_tensor(missed)}
-        if self.job.sweep is not None and not self.settled:
-            misses = self.job.sweep.add_up(misses)
-        if self.settled or not misses["misses"]:
+        if self._is_settled or not sum_over_ranks({"missed": missed})["missed"]:
             return True
-        self.sample_scale, self.sums, self.settled = tally.sample_scale, {}, True
+        self._scale, self._is_settled = counts.sample_scale, True
+        self.reset()
         return False
 
-    def result(self, tally: Tally) -> dict[str, Tensor]:
-        return self.scaled_sums(tally.scale)
+    def finalize(self, counts: Counts) -> dict[str, Tensor]:
+        return self.scaled_sums(counts.scale)
 
 
 @reduces(quantities.SecondMoment)
 class SecondMomentReducer(Reducer):
     source, wanted = LossGradient(), frozenset({SQUARES})
 
-    def add(self, piece: Piece, gradients: Gradients, sign: int) -> None:
+    def update(self, micro_batch: MicroBatch, gradients: Gradients, column: Column) -> None:
         for name, gradient in gradients.items():
-            self.accumulate_moment(piece, name, gradient, SQUARES)
+            self.accumulate(name, gradient.squares())
 
-    def scale(self, tally: Tally) -> float:
-        return tally.square_scale
-
-    def result(self, tally: Tally) -> dict[str, Tensor]:
-        return self.scaled_sums(self.scale(tally))
+    def finalize(self, counts: Counts) -> dict[str, Tensor]:
+        return self.scaled_sums(counts.square_scale)
 
 
 @reduces(quantities.Variance)
 class VarianceReducer(Reducer):
     """Merges centred sums (Chan, Golub and LeVeque 1983), so nothing cancels or turns negative."""
 
-    source, wanted = LossGradient(), frozenset({SQUARES, TOTAL})
-    first = True  # it borrows the first piece's totals, and must read them before others add on
+    source, wanted, streams = LossGradient(), frozenset({SQUARES, SUM}), False
 
     def __init__(self, quantity: quantities.Variance, job: Job) -> None:
         super().__init__(quantity, job)
-        self.count = 0
-        self.totals: dict[str, Tensor] = {}
-        self.scatters: dict[str, Tensor] = {}
+        self._count = 0
+        self._totals: dict[str, Tensor] = {}
+        self._centred: dict[str, Tensor] = {}
 
-    def add(self, piece: Piece, gradients: Gradients, sign: int) -> None:
-        old, new = self.count, piece.samples
-        found = dict(zip(gradients, scatters(list(gradients.values())), strict=True))
+    def update(self, micro_batch: MicroBatch, gradients: Gradients, column: Column) -> None:
+        old, new = self._count, micro_batch.samples
+        found = dict(zip(gradients, _centred_squares(list(gradients.values())), strict=True))
         for name in self.job.parameters:
-            if name in gradients:
-                total, scatter = gradients[name].moment(TOTAL), found.pop(name)
-            else:
-                total, scatter = self.job.zeros(name), self.job.zeros(name)
+            total = gradients[name].sum() if name in gradients else self.job.zeros(name)
+            centred = found.pop(name) if name in gradients else self.job.zeros(name)
             if old:
-                gap = torch.sub(total, self.totals[name], alpha=new / old)
-                self.scatters[name].add_(scatter).addcmul_(
+                gap = torch.sub(total, self._totals[name], alpha=new / old)
+                centred.add_(self._centred[name]).addcmul_(
                     gap, gap, value=old / (new * (old + new))
                 )
-                self.totals[name] = torch.add(self.totals[name], total, out=gap)
-            else:
-                self.totals[name], self.scatters[name] = total, scatter.contiguous()
-        self.count += new
+                total = torch.add(self._totals[name], total, out=gap)
+            self._totals[name], self._centred[name] = total, centred
+        self._count += new
 
-    def scale(self, tally: Tally) -> float:
-        return tally.square_scale
-
-    def result(self, tally: Tally) -> dict[str, Tensor]:
-        sweep, self.sums = self.job.sweep, self.scatters
-        if sweep is not None and sweep.objective.group is not None:
-            totals = {n: self.totals.get(n, self.job.zeros(n)) for n in self.job.parameters}
+    def merge(self, counts: Counts, sum_over_ranks: SumOverRanks) -> bool:
+        """The ranks first agree on the mean, so that their sums are centred there."""
+        if self.job.is_distributed:
+            totals = {
+                name: self._totals.get(name, self.job.zeros(name)) for name in self.job.parameters
+            }
             centred = {}
-            for name, overall in sweep.add_up(totals).items():
-                gap = totals[name] / max(self.count, 1) - overall / tally.samples
-                centred[name] = self.scatters.get(name, 0) + self.count * gap.square()
-            self.sums = sweep.add_up(centred)
-        return self.scaled_sums(self.scale(tally))
+            for name, overall in sum_over_ranks(totals).items():
+                gap = totals[name] / max(self._count, 1) - overall / counts.samples
+                centred[name] = self._centred.get(name, 0) + self._count * gap.square()
+            self._centred = sum_over_ranks(centred)
+        return super().merge(counts, sum_over_ranks)
+
+    def finalize(self, counts: Counts) -> dict[str, Tensor]:
+        return {name: x.mul_(counts.square_scale).contiguous() for name, x in self._centred.items()}
+
+
+def _centred_squares(gradients: list[SampleGradient]) -> list[Tensor]:
+    """Σₙ (gₙ − ḡ)² for each tensor, as Σ g² − (Σ g)² / N where that leaves enough digits."""
+    if not gradients or (samples := gradients[0].samples) == 1:
+        return [torch.zeros_like(gradient.sum()) for gradient in gradients]
+    squares, totals = [g.squares() for g in gradients], [g.sum() for g in gradients]
+    # A margin is taken off and put back. What falls below zero in between has cancelled too far.
+    margin = (1 / 64 if squares[0].dtype == torch.float32 else 1e-5) / samples
+    found = addcmul_each(squares, totals, totals, value=-1 / samples - margin)
+    lowest = torch.stack([x.amin() if x.numel() else x.sum() for x in found]).tolist()
+    addcmul_each_(found, totals, totals, value=margin)
+    return [
+        centred if least >= 0 else gradient.centred_squares()
+        for gradient, centred, least in zip(gradients, found, lowest, strict=True)
+    ]

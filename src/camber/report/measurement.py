@@ -14,8 +14,6 @@ from camber.curvature.hessian import Hessian
 from camber.linalg.algorithms.eigen import eigh
 from camber.linalg.algorithms.estimators import trace
 from camber.linalg.algorithms.quadrature import density
-from camber.objective import ranks
-from camber.objective.evaluation import Evaluator
 from camber.objective.objective import Objective
 from camber.quantities.collection import collect
 from camber.report.effort import EFFORTS, Effort
@@ -23,6 +21,8 @@ from camber.report.findings import Extremes, Quadrature, Report, Trace
 from camber.report.slices import Origin, length
 from camber.report.statistics import gather_statistics, take_census
 from camber.report.subject import Subject
+from camber.runtime import ranks
+from camber.runtime.plan import Plan
 
 Announce = Callable[[str], None]
 
@@ -51,7 +51,7 @@ def measure(subject: Subject, effort: str, announce: Announce = lambda stage: No
 def _caveats(objective: Objective) -> Iterator[str]:
     if objective.coupled == "approximate":
         yield "If samples affect each other, results by layer and by sample are approximate."
-    if any(p.element_size() < 4 for p in Evaluator(objective, twice=False).leaves):
+    if any(p.element_size() < 4 for p in Plan.of(objective, "report").leaves):
         yield "In half precision, rounding distorts the loss along a direction. Prefer float32."
 
 

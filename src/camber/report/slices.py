@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from camber.autograd.tensors import replaced_values
 from camber.base.errors import CamberError
 from camber.base.quantities import Loss
-from camber.objective.evaluation import Evaluator
-from camber.objective.isolation import mix_seed, replaced_values
 from camber.objective.objective import Objective
+from camber.objective.seeds import mix_seed
 from camber.quantities.collection import collect
 from camber.report.findings import Slice
+from camber.runtime.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Origin:
         slope = float((self.gradient * direction).sum())
         if slope > 0:
             direction, slope = -direction, -slope
-        chosen = Evaluator(self.objective, twice=False).parameters
+        chosen = Plan.of(self.objective, "report").parameters
         steps = self.objective.layout.unflatten(direction)
         reach = self._reach(curvature, math.hypot(*map(length, chosen.values())))
         distances = [reach * index / points for index in range(-points, points + 1)]

@@ -12,13 +12,15 @@ from torch import Tensor
 
 from camber.base import quantities
 from camber.base.errors import CamberError
-from camber.objective import ranks
+from camber.objective.losses.given import GivenLoss
 from camber.objective.objective import Objective
-from camber.objective.sweep import Sweep
 from camber.quantities.collection import collect
 from camber.report.effort import Effort
 from camber.report.findings import Layer, Sample
 from camber.report.subject import Subject
+from camber.runtime import ranks
+from camber.runtime.passes import Pass, Passes
+from camber.runtime.plan import Plan
 
 _SHOWN_SAMPLES = 10
 
@@ -44,17 +46,17 @@ class Statistics:
 
 
 def take_census(objective: Objective) -> Census:
-    sweep, columns = Sweep(objective, "counting"), [0]
+    columns = [0]
 
-    def work() -> ranks.Sums:
-        for piece in sweep.pieces():
-            if objective.loss is not None:
-                columns.append(piece.loss.root_count())
+    def work(data: Pass) -> ranks.Sums:
+        for loss in (micro_batch.loss for micro_batch in data):
+            if not (isinstance(loss, GivenLoss) or loss.bypass):
+                columns.append(loss.column_count())
         return {}
 
-    sweep.run(work)
+    _, counts = Passes(objective, Plan.of(objective, "counting")).run(work)
     widest = max(ranks.gather(objective.group, max(columns)))
-    return Census(sweep.tally.samples, str(sweep.tally.reduction), widest)
+    return Census(counts.samples, str(counts.reduction), widest)
 
 
 def gather_statistics(subject: Subject, census: Census, effort: Effort, top: Tensor) -> Statistics:

@@ -1,4 +1,4 @@
-"""One call of `backward()`: its parameters, its recorded calls, and its pieces for the engine."""
+"""One call of `backward()`: its parameters, its recorded calls, and what the engine gets."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -7,6 +7,10 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from camber.autograd.graph import BATCH_NORMS, kind, output_shape, saved, walk
+from camber.autograd.hooks import secure
+from camber.autograd.second_order import second_order_safe
+from camber.autograd.tensors import summing_dtype
 from camber.base.autocast import without_autocast
 from camber.base.errors import CamberError, warn
 from camber.base.memory import free_bytes
@@ -14,18 +18,16 @@ from camber.compat.backpack.cuts import Cut, Edge, edge_of, find_cut
 from camber.compat.backpack.losses import IncomingGradient, WeightedSum, term_of
 from camber.compat.backpack.recording import COMPUTED, EXTENDED, RECORD, Record, Visit, state_of
 from camber.compat.backpack.samples import count_samples, sample_axis, trace_owners
-from camber.objective.custom_functions import secure_gradients
-from camber.objective.evaluation import Piece
-from camber.objective.existing_graph import second_order_safe
-from camber.objective.experiments import remember
+from camber.linalg.layout import Layout
 from camber.objective.losses.base import BatchLoss, folded_owner
-from camber.objective.nodes import kind, output_shape, walk
-from camber.objective.parameters import exposed
-from camber.objective.precision import summing_dtype
-from camber.objective.ranks import Tally
+from camber.per_sample.workspace import Workspace
 from camber.quantities.engine import feed
-from camber.quantities.reducer import Job, Reducer
-from camber.quantities.sources import Draws, LossGradient
+from camber.quantities.job import Job
+from camber.quantities.reducer import Reducer
+from camber.quantities.sources import LossGradient
+from camber.runtime.isolation import exposed
+from camber.runtime.micro_batch import MicroBatch
+from camber.runtime.ranks import Counts
 
 _NOT_RECORDED = (
     "The extensions need a record of the forward pass, and there is none. Either it ran under "
@@ -54,7 +56,7 @@ class BackwardPass:
 
     def __init__(self, root: Tensor) -> None:
         self.root, self.graph = root, walk(root)
-        secure_gradients(self.graph)
+        secure(self.graph)
         carried = [node.metadata.get(RECORD) for node in self.graph if kind(node) == "Clone"]
         held = [state_of(module).record for module in EXTENDED]
         records = [r for r in carried if r] + [r for r in held if self._reached(r)]
@@ -114,7 +116,7 @@ class BackwardPass:
         alive = (seen() for visit in self.visits for seen in visit.seen)
         with ExitStack() as stack:
             stack.enter_context(without_autocast(self.job.like.device.type))
-            stack.enter_context(exposed(self.parameters.values(), self.parameters))
+            stack.enter_context(exposed(self.parameters))
             for tensor in {t for t in alive if t is not None and t.retains_grad}:
                 stack.callback(setattr, tensor, "grad", tensor.grad)
                 tensor.grad = None
@@ -128,20 +130,25 @@ class BackwardPass:
     def job(self) -> Job:
         leaves = list(self.parameters.values())
         like = leaves[0].new_empty(0, dtype=summing_dtype(leaf.dtype for leaf in leaves)).detach()
-        return Job(self.parameters, like, free_bytes(like.device), self.samples)
+        layout = Layout({name: leaf.shape for name, leaf in self.parameters.items()})
+        return Job(
+            self.parameters,
+            layout,
+            Workspace(like, free_bytes(like.device)),
+            self.samples,
+            tolerates_coupling=True,
+        )
 
     @property
-    def tally(self) -> Tally:
+    def counts(self) -> Counts:
         """The cotangents carry every factor, so the engine sees a plain sum."""
-        return Tally(self.samples, 1, 1, "sum")
+        return Counts(self.samples, 1, 1, "sum")
 
     @cached_property
     def mixes_samples(self) -> bool:
         """Whether there is a BatchNorm in training mode. InstanceNorm runs one on a single row."""
         return self.samples > 1 and any(
-            "BatchNorm" in kind(node)
-            and getattr(node, "_saved_training", False)
-            and output_shape(node)[0] > 1
+            kind(node) in BATCH_NORMS and saved(node, "training") and output_shape(node)[0] > 1
             for node in self.graph
         )
 
@@ -210,26 +217,24 @@ class BackwardPass:
         first = [r for r in self._reducers if r.source == LossGradient()]
         second = [r for r in self._reducers if r.source != LossGradient()]
         if first:
-            piece = self._piece(self._incoming_gradient(), 0)
+            coupling = "BatchNorm in training mode" if self.mixes_samples else None
+            micro_batch = self._micro_batch(self._incoming_gradient(), 0, coupling)
             if self.mixes_samples:
-                piece.coupling = "BatchNorm in training mode"
                 warn(
                     "BatchNorm in training mode makes the samples affect each other. The gradient "
                     "is split by row: the parts sum to .grad, but are not the gradients of the "
                     "samples' losses. model.eval() gives those."
                 )
-            feed(piece, self.job, first)
+            feed(micro_batch, self.job, first)
         if second:
-            is_random = any(isinstance(reducer.source, Draws) for reducer in second)
+            is_random = any(getattr(reducer.source, "samples", None) for reducer in second)
             seed = int(torch.randint(2**31, (), device="cpu")) if is_random else 0
-            piece = self._piece(self.loss, seed)
-            is_twice = any(reducer.twice for reducer in second)
+            micro_batch = self._micro_batch(self.loss, seed)
+            is_twice = any(reducer.order > 1 for reducer in second)
             safe = second_order_safe(self.root, variables=self.parameters.values())
             with safe if is_twice else ExitStack():
-                feed(piece, self.job, second)
+                feed(micro_batch, self.job, second)
 
-    def _piece(self, loss: BatchLoss, seed: int) -> Piece:
-        shapes = tuple(tensor.shape for visit in self.models for tensor in visit.inputs)
-        facts = remember(state_of(self.models[-1].module).facts, shapes, dict)
+    def _micro_batch(self, loss: BatchLoss, seed: int, coupling: str | None = None) -> MicroBatch:
         size = sum(visit.value.nbytes for visit in self.visits if visit.value is not None)
-        return Piece(loss, loss.output, None, seed, graph_bytes=size, facts=facts)
+        return MicroBatch(loss, walk(loss.output), size, seed, coupling=coupling)

@@ -1,13 +1,18 @@
 """`backpack`: runs extensions on a loss's graph just before autograd uses it up."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from camber.autograd.interception import (
+    backward_function,
+    running_backward_with,
+    set_backward_function,
+)
+from camber.autograd.second_order import recording_gradients
 from camber.base.errors import InvalidArgument, warn
 from camber.base.float32 import in_full_float32
 from camber.compat.backpack.backward_pass import BackwardPass
@@ -15,22 +20,8 @@ from camber.compat.backpack.custom_module.branching import Branches, Parallel
 from camber.compat.backpack.custom_module.reduce_tuple import ReduceTuple
 from camber.compat.backpack.extensions.base import BackpropExtension
 from camber.compat.backpack.recording import Visit, disable
-from camber.objective.isolation import recording_gradients
 
 _CONTAINERS = (nn.Sequential, Branches, Parallel, ReduceTuple, torch.fx.GraphModule)
-
-# `Tensor.backward`, `autograd.backward` and `autograd.grad` all end in this one function. A hook
-# within the pass would come too late: it sees neither the whole loss, nor buffers that are freed.
-_autograd: Any = torch.autograd
-
-
-@contextmanager
-def _running_backward_with(function: Callable[..., Any]) -> Iterator[None]:
-    before, _autograd._engine_run_backward = _autograd._engine_run_backward, function
-    try:
-        yield
-    finally:
-        _autograd._engine_run_backward = before
 
 
 class backpack:
@@ -66,14 +57,14 @@ class backpack:
         self._outer: list[Callable[..., Any]] = []
 
     def __enter__(self) -> None:
-        outer = _autograd._engine_run_backward
+        outer = backward_function()
         plain = outer.args[0] if isinstance(outer, _Interception) else outer
         self._outer.append(outer)
         is_idle = not self.exts and self.extension_hook is None
-        _autograd._engine_run_backward = plain if is_idle else _Interception(self._backward, plain)
+        set_backward_function(plain if is_idle else _Interception(self._backward, plain))
 
     def __exit__(self, *exception: object) -> None:
-        _autograd._engine_run_backward = self._outer.pop()
+        set_backward_function(self._outer.pop())
 
     def _backward(
         self,
@@ -86,7 +77,7 @@ class backpack:
         *rest: Any,
         **options: Any,
     ) -> Any:
-        with _running_backward_with(plain):
+        with running_backward_with(plain):
             found = _read(roots, cotangents, inputs)
             if found is not None:
                 self._run_extensions(found)

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from camber.autograd.graph import Graph, Node, kind, output_shape, reachable
+from camber.autograd.hooks import before_hooks
 from camber.base.errors import CamberError
 from camber.compat.backpack.recording import COMPUTED
-from camber.objective.nodes import Graph, Node, kind, reachable
-from camber.objective.tensor_hooks import before_hooks
 
 Edge = tuple[Node, int]
 
@@ -87,7 +87,7 @@ def find_cut(
 
 
 def _adds_scalars(node: Node) -> bool:
-    entries = torch.Size(node._input_metadata[0].shape).numel()
+    entries = torch.Size(output_shape(node)).numel()
     if kind(node) == "Stack":
         return entries == len(node.next_functions)
     return kind(node) in ("Add", "Sub") and entries == 1

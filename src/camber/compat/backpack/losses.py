@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from camber.autograd.graph import depends_on
+from camber.autograd.hooks import before_hooks
+from camber.autograd.tensors import agree, rounding
 from camber.base.errors import CamberError
 from camber.compat.backpack.recording import Visit
 from camber.objective import batches
-from camber.objective.losses.base import BatchLoss, BlockLoss, Column, Factors
+from camber.objective.losses.base import BatchLoss, BlockLoss, Factors, SignedCotangent
 from camber.objective.losses.general import GeneralLoss
 from camber.objective.losses.given import GivenLoss
 from camber.objective.losses.recognition import Recorder
 from camber.objective.losses.softmax import CrossEntropy
-from camber.objective.nodes import depends_on
-from camber.objective.precision import agree, rounding
-from camber.objective.substitutes import differentiable
-from camber.objective.tensor_hooks import before_hooks, without_new_hooks
+from camber.runtime.runner import Attempt, Runner, spare_from_hooks
 
 
 def joined(tensors: Sequence[Tensor]) -> Tensor:
@@ -74,10 +74,18 @@ def term_of(visit: Visit, cotangent: Tensor, samples: int, leaves: list[Tensor])
             f"The parameters reach {label} other than through its first argument, so there is no "
             "output at which to split the GGN. Detach the target."
         )
-    recorder = Recorder()
-    extra = recorder.substitutes() | without_new_hooks(batches.tensors(args[0]))
-    with differentiable(twice=True, extra=extra):
-        value = visit.module.forward(*args, **kwargs)
+    runner, recorders = Runner([visit.module], dict(visit.module.named_parameters()), None), []
+
+    def run_loss(outputs: Any) -> Tensor:
+        def attempt_loss(attempt: Attempt) -> Tensor:
+            recorders.append(Recorder())
+            attempt.overrides |= recorders[-1].overrides()
+            spare_from_hooks(attempt, batches.tensors(outputs))
+            return visit.module.forward(outputs, *args[1:], **kwargs)
+
+        return runner.run(attempt_loss, None, 2).result
+
+    value = run_loss(args[0])
     recorded = visit.results[0].detach()
     tolerance = max(rounding(t.dtype) for t in batches.tensors(args[0]) if t.is_floating_point())
     if recorded.isfinite().all() and not agree(recorded, value, max(tolerance, 1e-4)):
@@ -85,17 +93,18 @@ def term_of(visit: Visit, cotangent: Tensor, samples: int, leaves: list[Tensor])
             f"{label} gives another value now than in the forward pass. Do not change it or its "
             "arguments before backward(), and draw no random numbers in it."
         )
-    known = recorder.source_of(value)
+    known = recorders[-1].source_of(value)
     if known is not None:
         loss = known[0]
         loss.samples = samples
         return Term(loss, float(cotangent) / ((loss.reduction == "mean" and loss.weight) or 1))
 
     def evaluate(outputs: Any, target: None) -> tuple[Tensor, None]:
-        with differentiable(twice=True, extra=without_new_hooks(batches.tensors(outputs))):
-            return (visit.module.forward(outputs, *args[1:], **kwargs) * cotangent).sum(), None
+        return (run_loss(outputs) * cotangent).sum(), None
 
-    general = GeneralLoss(evaluate, args[0], None, samples, (value * cotangent).sum(), None, leaves)
+    general = GeneralLoss(
+        evaluate, (args[0], None), samples, (value * cotangent).sum(), None, leaves
+    )
     general.weigh("sum", 1)
     if general.coupling:
         raise CamberError(
@@ -140,7 +149,9 @@ class WeightedSum(BatchLoss):
     def sum_by_term(self, entries: Tensor) -> Tensor:
         return joined([t.loss.sum_by_term(x).expand_as(x) for t, x in self._split(entries)])
 
-    def columns(self, of_loss: Callable[[BlockLoss], Iterator[Column]]) -> Iterator[Column]:
+    def columns(
+        self, of_loss: Callable[[BlockLoss], Iterator[SignedCotangent]]
+    ) -> Iterator[SignedCotangent]:
         """Each loss's own columns in turn, scaled, with zeros at the other outputs."""
         for term in self.parts:
             for sign, column in of_loss(term.loss):
@@ -151,28 +162,30 @@ class WeightedSum(BatchLoss):
                 ]
                 yield (sign if term.factor >= 0 else -sign), joined(parts)
 
-    def roots(self) -> Iterator[Column]:
-        return self.columns(lambda loss: loss.roots())
+    def sqrt_hessian(self) -> Iterator[SignedCotangent]:
+        return self.columns(lambda loss: loss.sqrt_hessian())
 
-    def root_count(self) -> int:
-        return sum(term.loss.root_count() for term in self.parts)
+    def column_count(self) -> int:
+        return sum(term.loss.column_count() for term in self.parts)
 
-    def draws(self, count: int, generator: torch.Generator) -> Iterator[Column]:
-        return self.columns(lambda loss: loss.draws(count, generator))
+    def sampled_sqrt_hessian(
+        self, count: int, generator: torch.Generator
+    ) -> Iterator[SignedCotangent]:
+        return self.columns(lambda loss: loss.sampled_sqrt_hessian(count, generator))
 
 
 def _slope(loss: BlockLoss, total: Tensor) -> Tensor:
     """∂total/∂output, with a graph."""
     if isinstance(loss, GeneralLoss):  # it may have seen several outputs, and not them joined
-        total = loss.evaluate(loss.rebuild(loss.output), None)[0]
+        total = loss.evaluate(*loss.arguments_at(loss.output))[0]
     slope = before_hooks(total, [get_gradient_edge(loss.output)], create_graph=True)[0]
     return torch.zeros_like(loss.output) if slope is None else slope
 
 
-def roots_by_output(loss: BlockLoss) -> Iterator[Column]:
+def roots_by_output(loss: BlockLoss) -> Iterator[SignedCotangent]:
     """One column for each output: √p_c (e_c − p) for a softmax, where C − 1 would do."""
     if not isinstance(loss, CrossEntropy):
-        return loss.roots()
+        return loss.sqrt_hessian()
     p = loss.probabilities
 
     def factors() -> Factors:
@@ -180,7 +193,7 @@ def roots_by_output(loss: BlockLoss) -> Iterator[Column]:
             vectors = -p
             vectors[..., c] = 0
             vectors[..., c] = -vectors.sum(-1)
-            yield (loss.scale * p[..., c])[None], vectors[None]
+            yield loss.scale * p[..., c], vectors
 
     return loss.columns(factors())
 
@@ -188,5 +201,5 @@ def roots_by_output(loss: BlockLoss) -> Iterator[Column]:
 def count_by_output(loss: BlockLoss) -> int:
     """How many columns `roots_by_output` gives."""
     if not isinstance(loss, CrossEntropy):
-        return loss.root_count()
+        return loss.column_count()
     return loss.turn_count() * loss.output.shape[1]

@@ -17,6 +17,8 @@ from torch import Tensor, nn
 from torch.nn.modules.loss import _Loss
 from torch.utils._pytree import tree_leaves, tree_map
 
+from camber.autograd.interception import pass_keeps_graph
+from camber.autograd.overrides import is_transformed
 from camber.base.errors import InvalidArgument
 from camber.hbp.chain import Call, is_layer, port_of
 
@@ -52,7 +54,7 @@ class Record(list[Visit]):
     """The calls within one outermost call, inner ones first."""
 
     def release(self, cotangents: Any) -> None:
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not pass_keeps_graph():
             self.clear()
 
 
@@ -62,12 +64,10 @@ class State:
 
     Attributes:
         record: That of its last call, if the output had no tensor to hang it on.
-        facts: What has been learnt of the structure of its graphs.
         products: The block products of its parameters, which hold a graph.
     """
 
     record: Record = field(default_factory=Record)
-    facts: dict[Any, Any] = field(default_factory=dict)
     products: dict[Any, Any] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -127,11 +127,7 @@ def extend(module: M, debug: bool = False, use_converter: bool = False) -> M:
 
 
 def _is_eager() -> bool:
-    return not (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or torch._C._are_functorch_transforms_active()
-    )
+    return not (torch.compiler.is_compiling() or torch.jit.is_tracing() or is_transformed())
 
 
 def _tensors(tree: Any) -> list[Tensor]:

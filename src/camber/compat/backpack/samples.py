@@ -7,10 +7,10 @@ output, the engine finds them by experiment.
 import torch
 from torch import Tensor, nn
 
+from camber.autograd.tensors import uniform, widened
+from camber.autograd.vjp import gradients
 from camber.base.errors import CamberError
 from camber.compat.backpack.recording import Visit
-from camber.objective.nodes import gradients
-from camber.objective.precision import uniform, widened
 
 
 def _stated_axis(module: nn.Module, index: int) -> int:

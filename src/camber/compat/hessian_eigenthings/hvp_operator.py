@@ -8,6 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from camber.autograd.second_order import recording_gradients, second_order_safe
+from camber.autograd.tensors import summing_dtype
+from camber.autograd.vjp import gradients
 from camber.base.errors import CamberError, InvalidArgument, require_choice, require_count
 from camber.base.float32 import in_full_float32
 from camber.compat.hessian_eigenthings.lanczos import lanczos
@@ -15,15 +18,13 @@ from camber.compat.hessian_eigenthings.operator import Operator
 from camber.compat.hessian_eigenthings.power_iter import deflated_power_iteration
 from camber.curvature.hessian import Hessian
 from camber.objective import batches
-from camber.objective.existing_graph import second_order_safe
-from camber.objective.isolation import isolated, mix_seed
 from camber.objective.losses.recognition import Recorder
-from camber.objective.nodes import gradients
 from camber.objective.objective import Objective
-from camber.objective.parameters import Fingerprint
-from camber.objective.precision import summing_dtype
-from camber.objective.substitutes import differentiable
-from camber.objective.sweep import Sweep
+from camber.objective.seeds import mix_seed
+from camber.runtime.fingerprint import Fingerprint
+from camber.runtime.passes import Pass, Passes
+from camber.runtime.plan import Plan, autocast_dtype
+from camber.runtime.runner import Attempt, Runner
 
 
 class HVPOperator(Operator):
@@ -88,13 +89,14 @@ class HVPOperator(Operator):
     def prepare_grad(self) -> Tensor:
         """The (P,) gradient of the next batch's loss, with its graph. It is kept in `grad_vec`."""
         drawn = self._drawn
-        sweep = Sweep(self._objective(self._next_batch(), single=True), "Gradient", twice=True)
-        with sweep.session():
-            totals = [piece.loss.total for piece in sweep.pieces()]
-            sweep.tally.require_data()
-            loss = torch.stack(totals).sum() * sweep.tally.scale
+        objective = self._objective(self._next_batch(), single=True)
+        data = Pass(Passes(objective, Plan.of(objective, "Gradient", order=2)))
+        with data.passes.session():
+            totals = [micro_batch.loss.total for micro_batch in data]
+            data.counts.require_data()
+            loss = torch.stack(totals).sum() * data.counts.scale
             self.grad_vec = _flat(gradients([loss], self._leaves, create_graph=True))
-        self._drawn = drawn + 1 / sweep.tally.scale
+        self._drawn = drawn + 1 / data.counts.scale
         return self.grad_vec
 
     @in_full_float32
@@ -107,8 +109,8 @@ class HVPOperator(Operator):
         if not self.full_dataset:
             return Hessian(self._objective(self._next_batch(), single=True)) @ vector
         hessian = self._whole_hessian()
-        product, sweep = hessian @ vector, hessian._sweep
-        return product / self._batch_count() if sweep.tally.reduction == "sum" else product
+        product, counts = hessian @ vector, hessian._graphs.counts
+        return product / self._batch_count() if counts.reduction == "sum" else product
 
     def _objective(self, data: Any, *, single: bool) -> Objective:
         return Objective(
@@ -154,15 +156,17 @@ class HVPOperator(Operator):
         if self.full_dataset:
             self.dataloader_iter = self._counted_batches()
         total, weights = torch.zeros_like(vector), 0.0
+        runner = Runner([self.model], {}, autocast_dtype(self.device), runs_once=True)
         for index in range(self._batch_count() if self.full_dataset else 1):
             recorder, self._drawn = Recorder(), 0
-            with (
-                isolated(
-                    self.model, seed=mix_seed(index, 0 if self.full_dataset else self._products)
-                ),
-                differentiable(twice=True, extra=recorder.substitutes()),
-            ):
-                slope = self.prepare_grad()
+
+            def own_gradient(attempt: Attempt, recorder: Recorder = recorder) -> Tensor:
+                attempt.overrides |= recorder.overrides()
+                return self.prepare_grad()
+
+            with recording_gradients():
+                seed = mix_seed(index, 0 if self.full_dataset else self._products)
+                slope = runner.run(own_gradient, seed, 2).result
             weight = _weight(recorder, self._drawn)
             total, weights = total + weight * self._derivative(slope, vector), weights + weight
         if not weights:

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from camber.autograd.tensors import agree, noise_like
 from camber.base.errors import ConvergenceWarning, InvalidArgument, require_count, warn
 from camber.base.float32 import at_full_precision
 from camber.linalg.algorithms.eigen import eigh
 from camber.linalg.function_operator import as_operator
-from camber.objective.precision import agree, noise_like
 
 
 class Search:

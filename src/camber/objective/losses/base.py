@@ -1,26 +1,24 @@
 """What camber needs to know of the loss of one batch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
-from itertools import chain, product, starmap
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from camber.autograd.hooks import before_hooks
 from camber.base.errors import CamberError
-from camber.objective.tensor_hooks import before_hooks
 
-Column = tuple[int, Tensor]
-"""A sign and a cotangent of the output. Sample by sample, the signed outer products of all
-columns sum to the loss Hessian."""
+SignedCotangent = tuple[int, Tensor]
+"""A sign and a cotangent of the output: one column of a square root of the loss Hessian.
 
+Within each sample, the outer products of all columns, each with its sign, sum to that Hessian.
+"""
 Factors = Iterator[tuple[Tensor, Tensor]]
-"""Stacks of J factors of the loss Hessian's blocks: (J, R, T) scales and (J, R, T, C) vectors."""
-
-_STACKED_ENTRIES = 2**15
+"""Pairs of (R, T) scales and (R, T, C) vectors f. A block of the Hessian is Σ scale · f fᵀ."""
 
 
 class BatchLoss(ABC):
@@ -49,6 +47,14 @@ class BatchLoss(ABC):
     coupling: str | None = None
     as_function: Any = None
 
+    @property
+    def is_weighed(self) -> bool:
+        """Whether its reduction and weight are known. If not, `Weighting` finds them."""
+        return hasattr(self, "weight") and self.as_function is None
+
+    def weigh(self, reduction: str, weight: float) -> None:
+        self.reduction, self.weight, self.terms = reduction, weight, weight
+
     @abstractmethod
     def gradient(self) -> Tensor:
         """∂total/∂output, without a graph."""
@@ -61,25 +67,23 @@ class BatchLoss(ABC):
     def hessian_times(self, tangent: Tensor) -> Tensor:
         """The GGN's loss Hessian times a tensor like `output`."""
 
-    @abstractmethod
-    def roots(self) -> Iterator[Column]:
-        """Columns that give the loss Hessian exactly."""
-
-    def roots_along_gradient(self) -> Iterator[Column]:
-        """Other such columns, which start with the one that `gradient_weights` is for."""
-        return self.roots()
-
-    def gradient_weights(self) -> Tensor | None:
-        """(N,) the multiple of that column that each sample's gradient is, if it is one."""
-        return None
+    def joint_hessian(self) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """All that the loss reads as one tensor, and the product with the loss Hessian there."""
+        return self.output, self.hessian_times
 
     @abstractmethod
-    def root_count(self) -> int:
-        """How many columns `roots` gives at most."""
+    def sqrt_hessian(self) -> Iterator[SignedCotangent]:
+        """The columns of an exact square root of the loss Hessian."""
 
     @abstractmethod
-    def draws(self, count: int, generator: torch.Generator) -> Iterator[Column]:
-        """Columns from `count` draws, which give the loss Hessian in expectation."""
+    def column_count(self) -> int:
+        """How many columns `sqrt_hessian` gives at most."""
+
+    @abstractmethod
+    def sampled_sqrt_hessian(
+        self, count: int, generator: torch.Generator
+    ) -> Iterator[SignedCotangent]:
+        """Columns from `count` Monte-Carlo samples, which give the loss Hessian in expectation."""
 
     @abstractmethod
     def sum_by_term(self, entries: Tensor) -> Tensor:
@@ -99,9 +103,10 @@ class BatchLoss(ABC):
     def require_no_bypass(self) -> None:
         if self.bypass:
             raise CamberError(
-                "Parameters enter the loss other than through the output (by the target, or by a "
-                "term of their own), so it cannot be split by sample there. Move such a term "
-                "to `penalty`, detach the target, or pass loss=None and return one loss per sample."
+                "The loss reads parameters, or tensors that depend on them, other than through "
+                "its arguments, so it cannot be split by sample at the output. Move a term of the "
+                "parameters alone to `penalty`. Have `forward` return any other such tensor with "
+                "the output, expanded to one row for each sample."
             )
 
     def owners(self) -> Tensor:
@@ -134,7 +139,7 @@ class BlockLoss(BatchLoss):
 
     @abstractmethod
     def factors(self) -> Factors:
-        """The scales and the vectors fⱼ. A stack is of a size that can be copied at once."""
+        """The scales and the vectors fⱼ."""
 
     @abstractmethod
     def rank(self) -> int:
@@ -166,40 +171,35 @@ class BlockLoss(BatchLoss):
         """The most curved blocks that a sample has."""
         return int(self._turns.max()) + 1
 
-    def root_count(self) -> int:
+    def column_count(self) -> int:
         return self.rank() * self.turn_count()
 
-    def roots(self) -> Iterator[Column]:
+    def sqrt_hessian(self) -> Iterator[SignedCotangent]:
         return self.columns(self.factors())
 
-    def columns(self, factors: Factors) -> Iterator[Column]:
+    def columns(self, factors: Factors) -> Iterator[SignedCotangent]:
         """The columns of these `factors`, or of another factorisation of the same blocks."""
-        # Blocks of one sample need separate columns; those of different samples share one.
-        turns = range(self.turn_count())
-        for scales, stack in factors:
-            if len(turns) == 1 and float(scales.min()) >= 0:
-                for blocks in (stack * scales.sqrt()[..., None]).contiguous():
-                    yield 1, self.as_output(blocks)
-                continue
-            for (scale, vectors), turn in product(zip(scales, stack, strict=True), turns):
-                for sign, root in signed_roots(scale * (self._turns == turn)):
+        # The blocks of one sample take turns. Those of different samples share a column.
+        turns = self.turn_count()
+        for scale, vectors in factors:
+            for turn in range(turns):
+                for sign, root in signed_roots(
+                    scale * (self._turns == turn) if turns > 1 else scale
+                ):
                     yield sign, self.as_output(root[..., None] * vectors)
 
-    def draws(self, count: int, generator: torch.Generator) -> Iterator[Column]:
+    def sampled_sqrt_hessian(
+        self, count: int, generator: torch.Generator
+    ) -> Iterator[SignedCotangent]:
+        """Each column adds up all the factors, with random signs."""
         for _ in range(count):
             sums: dict[int, Tensor] = {}
-            for scale, vectors in chain.from_iterable(starmap(zip, self.factors())):
+            for scale, vectors in self.factors():
                 bits = torch.randint(2, scale.shape, generator=generator, device="cpu")
                 flips = (2 * bits - 1).to(scale)
                 for sign, root in signed_roots(scale / count):
                     sums[sign] = sums.get(sign, 0) + (root * flips)[..., None] * vectors
             yield from ((sign, self.as_output(column)) for sign, column in sums.items())
-
-
-def stacks(count: int, entries_each: int) -> Iterator[slice]:
-    """Slices of so many factors. Small ones cost more in calls than in arithmetic."""
-    step = max(_STACKED_ENTRIES // max(entries_each, 1), 1)
-    return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 
 def signed_roots(scale: Tensor) -> Iterator[tuple[int, Tensor]]:

@@ -6,9 +6,9 @@ from functools import cached_property
 from torch import Tensor
 from torch.nn import functional as F
 
+from camber.autograd.tensors import widened
 from camber.objective.losses.base import Factors, KnownLoss
 from camber.objective.losses.links import follows_sigmoid, ratio
-from camber.objective.precision import widened
 
 
 class ElementwiseLoss(KnownLoss):
@@ -38,7 +38,7 @@ class ElementwiseLoss(KnownLoss):
         return self._diagonal.reshape(len(self.output), -1) != 0
 
     def factors(self) -> Factors:
-        yield self._diagonal.reshape(1, len(self.output), -1), self._diagonal.new_ones(1, 1, 1, 1)
+        yield self._diagonal.reshape(len(self.output), -1), self._diagonal.new_ones(1, 1, 1)
 
     def sum_by_term(self, entries: Tensor) -> Tensor:
         return entries

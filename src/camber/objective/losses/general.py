@@ -1,37 +1,40 @@
 """Any other loss, through its own derivatives in the output."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from camber.autograd.custom_functions import check_custom_functions
+from camber.autograd.graph import depends_on, walk
+from camber.autograd.tensors import identical, uniform, widened
+from camber.autograd.vjp import gradients
 from camber.base.errors import CamberError
 from camber.base.memory import require_fit
 from camber.objective import batches
-from camber.objective.custom_functions import check_custom_functions
-from camber.objective.losses.base import BlockLoss, Factors, folded_owner, stacks
-from camber.objective.nodes import depends_on, gradients, walk
-from camber.objective.precision import agree, noise_like, rounding, uniform, widened
+from camber.objective.losses.base import BlockLoss, Factors, folded_owner
+from camber.objective.losses.reads import DetachedReads
+from camber.tracing.codes import coupled_axes, separating_subsets
 
 Evaluate = Callable[[Any, Any], tuple[Tensor, float | None]]
 """(output, target) -> the loss, and what a known mean inside it divides by."""
 
 
-def _floating(tree: Any) -> list[Tensor]:
-    return [tensor for tensor in batches.tensors(tree) if tensor.is_floating_point()]
-
-
-def as_one_tensor(outputs: Any, samples: int) -> Tensor:
-    """Several outputs side by side as (N, C), or as one row if they are not all by sample."""
-    parts = _floating(outputs)
+def floating_tensors(tree: Any) -> list[Tensor]:
+    parts = [tensor for tensor in batches.tensors(tree) if tensor.is_floating_point()]
     if not parts:
         raise CamberError(
-            f"The output, a {type(outputs).__name__}, holds no floating-point tensor. Have "
+            f"The output, a {type(tree).__name__}, holds no floating-point tensor. Have "
             "`forward` return (output, target) with a tensor, or tensors, as the output."
         )
+    return parts
+
+
+def as_one_tensor(parts: Sequence[Tensor], samples: int) -> Tensor:
+    """Several outputs side by side as (N, C), or as one row if they are not all by sample."""
     if len(parts) == 1 and parts[0].ndim > 0:
         return parts[0]
     by_sample = all(part.ndim > 0 and len(part) % samples == 0 for part in parts)
@@ -41,26 +44,34 @@ def as_one_tensor(outputs: Any, samples: int) -> Tensor:
 class GeneralLoss(BlockLoss):
     """A scalar function of the output. `weigh` must be called before it is used.
 
+    A target that depends on the parameters counts as a part of the output.
+
     Args:
         evaluate: The function.
-        outputs: Its first argument: a tensor, or any nesting of tensors.
+        arguments: Its output and its target, each a tensor or any nesting of tensors.
         value: Its result, with the model's graph.
         hint: What a known mean inside it divided by.
+
+    Attributes:
+        leaf: The output without the model's graph.
+        link: See `links.find_link`.
+        sample_total: Gives one sample's share of the total, if the loss adds up over samples.
     """
 
     def __init__(
         self,
         evaluate: Evaluate,
-        outputs: Any,
-        target: Any,
+        arguments: tuple[Any, Any],
         samples: int,
         value: Tensor,
         hint: float | None,
         parameters: list[Tensor],
     ) -> None:
-        self.evaluate, self.outputs, self.target = evaluate, outputs, target
+        self.evaluate, self._arguments, self._parameters = evaluate, arguments, parameters
         self.samples, self.value, self.hint = samples, value, hint
-        self.output = as_one_tensor(outputs, samples)
+        targets = (x for x in batches.tensors(arguments[1]) if depends_on(x, parameters))
+        self._parts = list({id(x): x for x in (*floating_tensors(arguments[0]), *targets)}.values())
+        self.output = as_one_tensor(self._parts, samples)
         self.owner = folded_owner(self.output, samples)
         self.leaf = self.output.detach().requires_grad_()
         self._local = self._value_at(self.leaf)
@@ -69,7 +80,7 @@ class GeneralLoss(BlockLoss):
         self.sample_total: Callable[[int], Tensor] | None = None
 
     def weigh(self, reduction: str, weight: float) -> None:
-        self.reduction, self.weight, self.terms = reduction, weight, weight
+        super().weigh(reduction, weight)
         self._factor = weight if reduction == "mean" else 1
         # A mean over nothing is NaN, and stands for a sum of nothing.
         self.total = widened(self.value) * self._factor if weight else self.leaf.new_zeros(())
@@ -78,34 +89,43 @@ class GeneralLoss(BlockLoss):
     def end(self) -> Tensor:
         return self.value
 
-    def rebuild(self, output: Tensor) -> Any:
-        """The user's nesting of outputs, cut from a tensor like `output`."""
-        parts = _floating(self.outputs)
+    def arguments_at(self, output: Tensor, *, wide: bool = False) -> tuple[Any, Any]:
+        """The loss's arguments, cut from a tensor like `output`, and in float64 if `wide`."""
         pieces = [output]
-        if parts[0] is not self.output:
-            pieces = list(output.split([part.numel() // len(output) for part in parts], 1))
-        # Copies, since a loss may write to its input.
-        fresh = iter(
-            p.reshape(t.shape).to(t.dtype, copy=True) for p, t in zip(pieces, parts, strict=True)
-        )
-        return batches.map_leaves(lambda x: next(fresh) if _floating([x]) else x, self.outputs)
+        if self._parts[0] is not self.output:
+            pieces = list(output.split([part.numel() // len(output) for part in self._parts], 1))
+        fresh = {  # They are copies, since a loss may write to its input.
+            id(part): piece.reshape(part.shape).to(torch.float64 if wide else part.dtype, copy=True)
+            for piece, part in zip(pieces, self._parts, strict=True)
+        }
+
+        def replace(leaf: Any) -> Any:
+            is_widened = wide and isinstance(leaf, Tensor) and leaf.is_floating_point()
+            return fresh[id(leaf)] if id(leaf) in fresh else leaf.double() if is_widened else leaf
+
+        return batches.map_leaves(replace, self._arguments)
 
     def _value_at(self, output: Tensor) -> Tensor:
-        return self.evaluate(self.rebuild(output), self.target)[0]
+        return self.evaluate(*self.arguments_at(output))[0]
 
-    def _slope(self, value: Tensor, leaf: Tensor, *, create_graph: bool = False) -> Tensor:
+    def _gradients(
+        self, value: Tensor, leaves: list[Tensor], *, create_graph: bool = False
+    ) -> list[Tensor]:
         if not self.weight:
-            return torch.zeros_like(leaf)
-        return gradients([value * self._factor], [leaf], create_graph=create_graph)[0]
+            return [torch.zeros_like(leaf) for leaf in leaves]
+        return gradients([value * self._factor], leaves, create_graph=create_graph)
 
     def gradient(self) -> Tensor:
-        return self._slope(self._local, self.leaf)
+        return self._gradients(self._local, [self.leaf])[0]
+
+    def _linked_value(self) -> Tensor:
+        return self._value_at(self.leaf if self.link is None else self.link(self.leaf))
 
     @cached_property
-    def _differentiable_gradient(self) -> Tensor:
+    def _differentiable_gradient(self) -> list[Tensor]:
         check_custom_functions(walk(self._local), lambda: self._value_at(self.leaf), [self.leaf])
-        value = self._local if self.link is None else self._value_at(self.link(self.leaf))
-        return self._slope(value, self.leaf, create_graph=True)
+        value = self._local if self.link is None else self._linked_value()
+        return self._gradients(value, [self.leaf], create_graph=True)
 
     def without_link(self) -> "GeneralLoss":
         """The same loss, with its own Hessian in the output."""
@@ -115,7 +135,27 @@ class GeneralLoss(BlockLoss):
         return plain
 
     def hessian_times(self, tangent: Tensor) -> Tensor:
-        return widened(gradients([self._differentiable_gradient], [self.leaf], [tangent])[0])
+        return widened(gradients(self._differentiable_gradient, [self.leaf], [tangent])[0])
+
+    def joint_hessian(self) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        if not self.bypass:
+            return super().joint_hessian()
+        check_custom_functions(
+            walk(self._local), lambda: self._value_at(self.leaf), self._parameters
+        )
+        with DetachedReads(self._parameters) as reads:
+            value = self._linked_value()
+        if depends_on(value, self._parameters):  # A custom function has taken one of them.
+            self.require_no_bypass()
+        tensors, leaves = zip((self.output, self.leaf), *reads.used_by(value), strict=True)
+        first = self._gradients(value, list(leaves), create_graph=True)
+
+        def product(tangent: Tensor) -> Tensor:
+            parts = tangent.split([leaf.numel() for leaf in leaves])
+            tangents = [part.view_as(leaf) for part, leaf in zip(parts, leaves, strict=True)]
+            return torch.cat([x.flatten() for x in gradients(first, leaves, tangents)])
+
+        return torch.cat([tensor.flatten() for tensor in tensors]), product
 
     def sample_totals(self) -> Tensor:
         if self.sample_total is None:
@@ -133,36 +173,37 @@ class GeneralLoss(BlockLoss):
 
     @cached_property
     def coupling(self) -> str | None:  # type: ignore[override]
-        """Moves the outputs of some samples, and looks at the gradient for the others."""
+        """Changes the outputs of some samples. The gradients of the others must keep their bits."""
         if self.samples == 1 or self.owner is None:
             return None
-        generator, before = torch.Generator().manual_seed(0), self.gradient()
-        rows = self.leaf.detach().unflatten(0, (self.samples, -1))
-        share = uniform((self.samples,), rows, generator)
-        # Mixtures of outputs stay in the loss's domain (probabilities, variances).
-        mixed = torch.lerp(rows.roll(1, 0), rows.mean(0), share.view(-1, *[1] * (rows.ndim - 1)))
-        odd = torch.randperm(self.samples, generator=generator, device="cpu") % 2 == 1
-        for moved in (odd, ~odd):
-            mask = self.spread(moved)
-            leaf = torch.where(mask, mixed.flatten(0, 1), self.leaf.detach()).requires_grad_()
-            after = self._slope(self._value_at(leaf), leaf)
-            if not agree(before * ~mask, after * ~mask, rounding(leaf.dtype)):
+        rows = self.leaf.detach().reshape(self.samples, -1)
+        # Another sample's output is in the loss's domain, as probabilities and variances must be.
+        others = rows.roll(1, 0)
+        nudged = torch.lerp(
+            rows, uniform(rows.shape, rows, torch.Generator().manual_seed(0)), 1 / 16
+        )
+        is_equal = (others == rows).all(1, keepdim=True) & rows.isfinite()
+        changed, before = (
+            torch.where(is_equal, nudged, others).view(self.leaf.shape),
+            self.gradient(),
+        )
+        for subset in separating_subsets(self.samples):
+            is_kept = self.spread(subset)
+            leaf = torch.where(is_kept, self.leaf.detach(), changed).requires_grad_()
+            (after,) = self._gradients(self._value_at(leaf), [leaf])
+            if not identical(torch.where(is_kept, after, before), before):
                 return "the loss compares or normalises across them"
         return None
 
     @cached_property
     def _axis(self) -> int | None:
         """The axis that the Hessian's blocks lie along: 0 for no axis, `None` for whole samples."""
+        self.require_no_bypass()
         self.owners()
-        generator = torch.Generator().manual_seed(0)
-        probe = noise_like(self.leaf, generator)
-        product = self.hessian_times(probe)
-        for axis in () if self.coupling else range(self.leaf.ndim):
-            sizes = [1 if i == axis > 0 else size for i, size in enumerate(self.leaf.shape)]
-            scales = 1 + uniform(sizes, probe, generator)
-            if agree(product * scales, self.hessian_times(probe * scales), rounding(probe.dtype)):
-                return axis
-        return None
+        if self.coupling:
+            return None
+        dense = list(coupled_axes(self.hessian_times, self.leaf))
+        return None if 0 in dense or len(dense) > 1 else max(dense, default=0)
 
     def _as_blocks(self, tensor: Tensor) -> Tensor:
         if self._axis is None:
@@ -179,9 +220,8 @@ class GeneralLoss(BlockLoss):
         whole = self._axis is None
         return torch.arange(self.samples, device=self.leaf.device) if whole else self.owners()
 
-    @cached_property
-    def _spectrum(self) -> tuple[Tensor, Tensor]:
-        """The (R, T, C) eigenvalues and (R, T, C, C) eigenvectors of the blocks."""
+    def _blocks(self) -> Tensor:
+        """The (R, T, C, C) blocks of the Hessian."""
         like = self._as_blocks(self.leaf.detach())
         width = like.shape[-1]
         require_fit(
@@ -197,21 +237,40 @@ class GeneralLoss(BlockLoss):
             for column in range(width):
                 unit = torch.zeros_like(like)
                 unit[rows, :, column] = 1
-                blocks[rows, ..., column] = self._as_blocks(
-                    self.hessian_times(self.as_output(unit))
-                )[rows]
+                product = self.hessian_times(self.as_output(unit))
+                blocks[rows, ..., column] = self._as_blocks(product)[rows]
         if not bool(blocks.isfinite().all()):
             raise CamberError("The second derivative of the loss in the output is not finite.")
-        values, vectors = torch.linalg.eigh(blocks)
-        noise = 8 * torch.finfo(self.leaf.dtype).eps * values.abs().amax()
-        return values.masked_fill((values < 0) & (values >= -noise), 0), vectors
+        return blocks
+
+    @cached_property
+    def _factorisation(self) -> tuple[Tensor, Tensor]:
+        """(R, T, C) scales and (R, T, C, C) vectors, from the blocks' eigendecomposition.
+
+        Its rounding is relative to the largest entry. So entries that the Hessian does not connect,
+        such as two heads, are first brought to one scale.
+        """
+        blocks = self._blocks()
+        if blocks.shape[-1] == 1:
+            scales = blocks[..., 0]
+            return self._without_noise(scales, scales.abs().amax(0)), torch.ones_like(blocks)
+        largest = blocks.abs().flatten(0, 1).amax(0)
+        connected = torch.where(largest > 0, largest.amax(1), 0).amax(1)
+        root = torch.where(connected > 0, connected, 1).sqrt()
+        values, vectors = torch.linalg.eigh(blocks.div_(root).div_(root[:, None]))
+        return self._without_noise(values, values.abs().amax()), vectors.mul_(root[:, None])
+
+    def _without_noise(self, values: Tensor, largest: Tensor) -> Tensor:
+        """Rounding must not make a convex loss look as if it had negative curvature."""
+        noise = 8 * torch.finfo(self.leaf.dtype).eps * largest
+        return values.masked_fill((values < 0) & (values >= -noise), 0)
 
     def rank(self) -> int:
-        return self._spectrum[0].shape[-1]
+        return self._factorisation[0].shape[-1]
 
     def curved(self) -> Tensor:
-        return (self._spectrum[0] != 0).any(-1)
+        return (self._factorisation[0] != 0).any(-1)
 
     def factors(self) -> Factors:
-        values, vectors = (x.movedim(-1, 0) for x in self._spectrum)
-        return ((values[some], vectors[some]) for some in stacks(len(values), values.numel()))
+        scales, vectors = self._factorisation
+        return zip(scales.unbind(-1), vectors.unbind(-1), strict=True)

@@ -6,15 +6,16 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from camber.autograd.tensors import widened
 from camber.base.errors import CamberError
-from camber.objective.losses.base import BatchLoss, Column, folded_owner
-from camber.objective.precision import widened
+from camber.objective.losses.base import BatchLoss, SignedCotangent, folded_owner
 
 
 def refuse_curvature() -> NoReturn:
     raise CamberError(
-        "With loss=None there is no output at which to split the GGN. Pass the loss as `loss` and "
-        "have `forward` return (output, target), or use the Hessian."
+        "There is no output at which to split the GGN with loss=None, or where the loss itself "
+        "differentiates the model. Have `forward` return (output, target), with any derivative in "
+        "the output, and pass the loss as `loss`. Or use the Hessian."
     )
 
 
@@ -30,11 +31,12 @@ class GivenLoss(BatchLoss):
                 f"With loss=None, `forward` must return a scalar or {samples} values, one for each "
                 f"sample, not {found}."
             )
-        self.output, self.samples, self.hint = value, samples, hint
+        self.output = self.value = value
+        self.samples, self.hint = samples, hint
         self.owner = folded_owner(value, samples)
 
     def weigh(self, reduction: str, weight: float) -> None:
-        self.reduction, self.weight, self.terms = reduction, weight, weight
+        super().weigh(reduction, weight)
         self._factor = weight if reduction == "mean" and self.output.ndim == 0 else 1
         value = widened(self.output).sum()
         self.total = value * self._factor if weight else value.new_zeros(())
@@ -48,21 +50,23 @@ class GivenLoss(BatchLoss):
     def owners(self) -> Tensor:
         if self.owner is None:
             raise CamberError(
-                "`forward` returns a scalar loss, so nothing can be computed per sample. Return "
-                "one value for each sample, or pass the loss as `loss`."
+                "The loss is a scalar with no output before it, so nothing can be computed per "
+                "sample. Have `forward` return one value for each sample, or an output for `loss`."
             )
         return self.owner
 
     def hessian_times(self, tangent: Tensor) -> Tensor:
         refuse_curvature()
 
-    def roots(self) -> Iterator[Column]:
+    def sqrt_hessian(self) -> Iterator[SignedCotangent]:
         refuse_curvature()
 
-    def root_count(self) -> int:
+    def column_count(self) -> int:
         refuse_curvature()
 
-    def draws(self, count: int, generator: torch.Generator) -> Iterator[Column]:
+    def sampled_sqrt_hessian(
+        self, count: int, generator: torch.Generator
+    ) -> Iterator[SignedCotangent]:
         refuse_curvature()
 
     def sum_by_term(self, entries: Tensor) -> Tensor:

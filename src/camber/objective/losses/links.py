@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from camber.objective.nodes import REARRANGEMENTS, Node, kind
-from camber.objective.precision import rounding, widened
+from camber.autograd.graph import REARRANGEMENTS, Node, coarsest_dtype, kind, walk
+from camber.autograd.tensors import rounding, widened
+
+_LOGARITHMS = frozenset({"Log", "LogSigmoid", "LogSoftmax", "Logsumexp"})
 
 
 def last_nodes(output: Tensor) -> Iterator[Node]:
@@ -28,15 +30,20 @@ def follows_sigmoid(output: Tensor) -> bool:
 
 
 def log_probabilities(output: Tensor, axis: int) -> Tensor:
-    """Where the entries along `axis` are a log-softmax, however that was written."""
-    dtypes = [output.dtype, *(node._input_metadata[0].dtype for node in last_nodes(output))]
-    tolerance = max(1e-6, *map(rounding, dtypes))
-    return widened(output.detach()).logsumexp(axis).abs() <= tolerance
+    """Where the entries along `axis` are a log-softmax, however that was written.
+
+    They must be normalised, and come from a logarithm: a linear layer may start out normalised.
+    """
+    dtypes = [output.dtype, coarsest_dtype(last_nodes(output))]
+    is_normalised = widened(output.detach()).logsumexp(axis).abs() <= max(
+        1e-6, *map(rounding, dtypes)
+    )
+    return is_normalised & any(kind(node) in _LOGARITHMS for node in walk(output))
 
 
 def ratio(numerator: Tensor | int, denominator: Tensor) -> Tensor:
-    """Zero where a probability has saturated: the loss is clamped, and so flat, there."""
-    is_flat = denominator <= torch.finfo(denominator.dtype).tiny ** 0.5
+    """Zero where a probability has underflowed. The loss is clamped, and so flat, there."""
+    is_flat = denominator <= torch.finfo(denominator.dtype).tiny * 2**10
     return torch.where(is_flat, 0, numerator / denominator)
 
 

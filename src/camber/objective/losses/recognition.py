@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
+from camber.autograd.graph import COPIES, REARRANGEMENTS, RESHAPES, kind
+from camber.autograd.modules import forward_hooks
+from camber.autograd.overrides import Overrides, Overriding
+from camber.autograd.tensors import versions
 from camber.objective.losses import elementwise, softmax
 from camber.objective.losses.base import KnownLoss, folded_owner
-from camber.objective.nodes import COPIES, REARRANGEMENTS, RESHAPES, kind
-from camber.objective.substitutes import Substitutes, Substitution
 
 KNOWN: dict[Callable[..., Tensor], type[KnownLoss]] = {
     F.cross_entropy: softmax.CrossEntropy,
@@ -41,10 +42,10 @@ _OPTIONS = {function: set(inspect.signature(cls).parameters) for function, cls i
 def is_bare(loss: Any) -> bool:
     """Whether calling the loss runs none of the user's code, and so needs no isolation."""
     known = (nn.CrossEntropyLoss, nn.NLLLoss, nn.MSELoss, nn.BCELoss, nn.BCEWithLogitsLoss)
-    return type(loss) in known and not (loss._forward_hooks or loss._forward_pre_hooks)
+    return type(loss) in known and not forward_hooks(loss)
 
 
-class Recorder(TorchFunctionMode):
+class Recorder(Overriding):
     """Evaluates known losses term by term, and notes each call.
 
     Attributes:
@@ -53,21 +54,29 @@ class Recorder(TorchFunctionMode):
     """
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__({})
+        self._differentiated: list[Any] = []
         self.calls: list[tuple[Tensor, KnownLoss, list[Tensor]]] = []
         self.called: set[Any] = set()
         self._counts: set[float] = set()
 
-    def substitutes(self) -> Substitutes:
+    def overrides(self) -> Overrides:
+        """For recording the known losses alone, without entering it as a context."""
         return {function: partial(self._call, function) for function in KNOWN}
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        self.called.add(func)
-        if func in _ELEMENTWISE and (kwargs or {}).get("reduction") == "mean":
-            self._counts.add(float(torch.broadcast_shapes(args[0].shape, args[1].shape).numel()))
-        return (partial(self._call, func) if func in KNOWN else func)(*args, **(kwargs or {}))
+    def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.called.add(function)
+        if function in _ELEMENTWISE and kwargs.get("reduction") == "mean":
+            self._counts.add(
+                _divisor(args[0], args[1], kwargs.get("weight") if function is F.l1_loss else None)
+            )
+        elif function is torch.autograd.grad:
+            self._differentiated += args[1]
+        return (partial(self._call, function) if function in KNOWN else function)(*args, **kwargs)
+
+    def differentiates_model(self, outputs: list[Tensor]) -> bool:
+        """Whether the loss took a derivative in anything but its outputs, as a PINN's may."""
+        return any(all(x is not output for output in outputs) for x in self._differentiated)
 
     @property
     def only_rearranged(self) -> bool:
@@ -92,7 +101,7 @@ class Recorder(TorchFunctionMode):
 
     def source_of(self, value: Any) -> tuple[KnownLoss, list[Tensor]] | None:
         """The call that returned `value`, if nothing was done to it since (`loss += …` is not)."""
-        found = (call[1:] for call in self.calls if call[0] is value and value._version == 0)
+        found = (call[1:] for call in self.calls if call[0] is value and not any(versions([value])))
         return next(found, None)
 
     def weight(self) -> float | None:
@@ -102,14 +111,25 @@ class Recorder(TorchFunctionMode):
         return weights.pop() if len(weights) == 1 else None
 
 
+def _divisor(input: Tensor, target: Tensor, weight: Tensor | None) -> float:
+    """What the mean of an elementwise loss divides by."""
+    entries = torch.broadcast_shapes(input.shape, target.shape).numel()
+    return float(entries if weight is None else weight.detach().sum())
+
+
 class _Reached(Exception):
     """Carries the input of the known loss out of the user's function."""
 
 
 def trace_rows(
-    loss: Any, output: Tensor, target: Any, input: Tensor, samples: int
+    rerun: Callable[[Tensor, Overrides], None], output: Tensor, input: Tensor, samples: int
 ) -> tuple[bool, Tensor | None]:
-    """Whether `loss` only rearranged `output` into `input`; and if so, who owns its rows."""
+    """Whether a loss only rearranged `output` into a known loss's `input`, and the rows' samples.
+
+    Args:
+        rerun: Calls the loss on another output, under some overrides. That output holds the number
+            of each entry's sample, which then shows where the entry goes.
+    """
     owner = folded_owner(output, samples)
     if input is output:
         return True, owner
@@ -132,8 +152,8 @@ def trace_rows(
     found: list[Tensor] = []
     marks = torch.empty_like(output, dtype=torch.float32, requires_grad=False)
     marks.copy_(owner.view(-1, *[1] * (output.ndim - 1)))
-    with suppress(_Reached), Substitution(dict.fromkeys(KNOWN, stop)):
-        loss(marks, target)
+    with suppress(_Reached):
+        rerun(marks, dict.fromkeys(KNOWN, stop))
     if not found or found[0].shape != input.shape or found[0].element_size() < 4 or not len(input):
         return False, None
     lowest, highest = found[0].reshape(len(input), -1).aminmax(dim=1)

@@ -12,11 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from camber.objective.losses.base import Column, Factors, KnownLoss, signed_roots, stacks
+from camber.autograd.tensors import uniform, widened
+from camber.objective.losses.base import Factors, KnownLoss, SignedCotangent, signed_roots
 from camber.objective.losses.links import log_probabilities
-from camber.objective.precision import uniform, widened
-
-_HOPELESS = 1e-12  # a target's probability below which its column nears underflow
 
 
 class _Gradient(torch.autograd.Function):
@@ -84,7 +82,7 @@ class CrossEntropy(KnownLoss):
     def _softmax(self) -> Tensor:
         found = widened(self._as_blocks(self.output.detach())).softmax(-1)
         if not self.soft and self.terms < self.counted.numel():
-            found.masked_fill_(~self.counted[..., None], 1 / found.shape[-1])  # may hold NaN
+            found.masked_fill_(~self.counted[..., None], 1 / found.shape[-1])  # Those may be NaN.
         return found
 
     @cached_property
@@ -118,14 +116,14 @@ class CrossEntropy(KnownLoss):
         return blocks.scatter_(-1, at, -blocks.scatter_(-1, at, 0).sum(-1, keepdim=True))
 
     def gradient(self) -> Tensor:
-        blocks = self._softmax().mul_(self.scale[..., None])  # a language model's largest tensor
+        blocks = self._softmax().mul_(self.scale[..., None])  # In place, as it can be huge.
         if self._spread_mass is not None:
             blocks -= self._spread_mass
         at = self._likeliest if self.soft else self.target[..., None]
         return self.as_output(self._balanced(blocks, at))
 
     def start(self, *, differentiable: bool = False) -> tuple[Tensor, Tensor]:
-        if differentiable and not self.bypass:
+        if differentiable:
             return self.output, _Gradient.apply(self.output, self)
         return super().start()
 
@@ -141,48 +139,21 @@ class CrossEntropy(KnownLoss):
     def curved(self) -> Tensor:
         return self.scale != 0
 
-    def factors(self, order: Tensor | None = None) -> Factors:
-        """The LDLᵀ factors of diag p − ppᵀ (Tanabe and Sagae 1992).
-
-        Args:
-            order: (R, T, C) the pivots, in a permutation that is its own inverse.
-        """
+    def factors(self) -> Factors:
+        """The LDLᵀ factors of diag p − ppᵀ (Tanabe and Sagae 1992)."""
         p = self.probabilities
-        pivots = p if order is None else p.gather(-1, order)
         classes = torch.arange(p.shape[-1], device=p.device)
-        places = classes if order is None else order
-        tails = pivots.flip(-1).cumsum(-1).flip(-1).clamp_(min=torch.finfo(p.dtype).tiny)
-        scales = (self.scale[..., None] * pivots).div_(tails)[..., :-1].mul_(tails[..., 1:])
-        scales, divisors = scales.movedim(-1, 0), tails.neg_().movedim(-1, 0)[1:, ..., None]
-        for some in stacks(self.rank(), p.numel()):
-            j = classes[some, None, None, None]
-            yield scales[some], torch.where(places > j, p / divisors[some], places == j)
+        tails = p.flip(-1).cumsum(-1).flip(-1).clamp_(min=torch.finfo(p.dtype).tiny)
+        scales = (self.scale[..., None] * p).div_(tails)[..., :-1].mul_(tails[..., 1:])
+        for j in range(self.rank()):
+            yield (
+                scales[..., j],
+                torch.where(classes > j, p / -tails[..., j + 1, None], classes == j),
+            )
 
-    @cached_property
-    def _target_first(self) -> Tensor | None:
-        """(R, T, C) the classes, with the target y and the first one swapped.
-
-        The first factor is then parallel to p − e_y. That helps where a sample has one such term.
-        """
-        if self._spread_mass is not None or self.turn_count() != 1:
-            return None
-        classes = torch.arange(self.output.shape[1], device=self.target.device)
-        order = classes.repeat(*self.target.shape, 1).scatter_(-1, self.target[..., None], 0)
-        order[..., 0] = self.target
-        return order
-
-    def roots_along_gradient(self) -> Iterator[Column]:
-        return self.columns(self.factors(self._target_first))
-
-    def gradient_weights(self) -> Tensor | None:
-        if self._target_first is None or not self.rank():
-            return None
-        p = self.probabilities.gather(-1, self._target_first)
-        if not bool(((p[..., 0] > _HOPELESS) & (self.scale >= 0)).all()):
-            return None
-        return self.sum_by_sample((self.scale * p[..., 1:].sum(-1) / p[..., 0]).sqrt_().neg_())
-
-    def draws(self, count: int, generator: torch.Generator) -> Iterator[Column]:
+    def sampled_sqrt_hessian(
+        self, count: int, generator: torch.Generator
+    ) -> Iterator[SignedCotangent]:
         """The gradients at labels drawn from p."""
         p = self.probabilities
         cumulative = p.cumsum(-1).contiguous()
@@ -216,4 +187,3 @@ class NegativeLogLikelihood(CrossEntropy):
 
     gradient = KnownLoss.gradient
     start = KnownLoss.start
-    gradient_weights = KnownLoss.gradient_weights

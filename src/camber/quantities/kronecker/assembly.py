@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,11 +11,12 @@ from camber.base.quantities import KroneckerQuantity
 from camber.linalg.kronecker import KroneckerOperator
 from camber.linalg.kronecker.block import KroneckerBlock, Run
 from camber.linalg.kronecker.root import Root
-from camber.linalg.layout import Layout
-from camber.objective.ranks import Sums
-from camber.quantities.kronecker.backlog import Backlog
+from camber.quantities.job import Job
+from camber.quantities.kronecker.moments import SecondMoment
 from camber.quantities.kronecker.sites import Site, compatible
-from camber.quantities.reducer import Job
+from camber.runtime.ranks import Sums
+
+Moments = dict[Any, SecondMoment]
 
 
 def sites_by_name(sums: Sums) -> dict[str, list[Site]]:
@@ -32,17 +34,15 @@ def conflicts(sums: Sums) -> set[str]:
 
 
 def assemble(
-    sums: Sums, backlog: Backlog, job: Job, quantity: KroneckerQuantity, scale: float
+    sums: Sums, moments: Moments, job: Job, quantity: KroneckerQuantity, scale: float
 ) -> KroneckerOperator:
     """`scale` is the loss's normaliser, which B carries. The sums are used up."""
     sites = sites_by_name(sums)
-    outputs = {
-        site: backlog.finish(total, scale) for (what, site), total in sums.items() if what == "B"
-    }
+    outputs = {site: moments[what, site].finish(scale) for what, site in sums if what == "B"}
     by_run: dict[Run, list[Site]] = defaultdict(list)
     for site in (site for own in sites.values() for site in own):
         by_run[site.run].append(site)
-    joined = {  # a tied weight's merged factors have no place for a bias
+    joined = {  # A tied weight's merged factors have no room for a bias.
         site.weight: site
         for (site, *_) in by_run.values()
         if quantity.bias == "joint" and site.weight and by_run[site.weight.run] == [site.weight]
@@ -56,10 +56,10 @@ def assemble(
             continue
         bias = joined.get(site)
         pairs = [
-            (outputs[s], _input_factor(sums, backlog, s, bias is not None, quantity.max_factor))
+            (outputs[s], _input_factor(sums, moments, s, bias is not None, quantity.max_factor))
             for s in own
         ]
-        pairs = [p if s.place == site.place else p[::-1] for s, p in zip(own, pairs, strict=True)]
+        pairs = [p if s.view == site.view else p[::-1] for s, p in zip(own, pairs, strict=True)]
         output, input = (
             pairs[0]
             if len(pairs) == 1
@@ -75,7 +75,7 @@ def assemble(
             blocks.append(
                 KroneckerBlock(
                     Run(name, 0, parameter.numel()),
-                    backlog.finish(sums["plain", name], scale),
+                    moments["plain", name].finish(scale),
                     None,
                 )
             )
@@ -86,8 +86,7 @@ def assemble(
             ]
     order = {name: index for index, name in enumerate(job.parameters)}
     blocks.sort(key=lambda block: (order[block.run.name], block.run.start))
-    shapes = {name: parameter.shape for name, parameter in job.parameters.items()}
-    return KroneckerOperator(job.sweep.objective.layout if job.sweep else Layout(shapes), blocks)
+    return KroneckerOperator(job.layout, blocks)
 
 
 def _entries(factor: Tensor | Root) -> Tensor:
@@ -95,10 +94,10 @@ def _entries(factor: Tensor | Root) -> Tensor:
 
 
 def _input_factor(
-    sums: Sums, backlog: Backlog, site: Site, with_bias: bool, widest: int
+    sums: Sums, moments: Moments, site: Site, with_bias: bool, widest: int
 ) -> Tensor | Root:
     rows = max(float(sums["rows", site]), 1)
-    factor = backlog.finish(sums["A", site], 1 / rows)
+    factor = moments["A", site].finish(1 / rows)
     if isinstance(factor, Root):
         factor = replace(factor, rows=site.in_parameter_order(factor.rows))
     else:
@@ -120,7 +119,7 @@ def _diagonal(factor: Tensor) -> Tensor:
 
 
 def _nearest_product(pairs: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-    """The one Kronecker product that has both partial traces of a sum of them."""
+    """One Kronecker product for several uses, with the same partial traces as their blocks' sum."""
     traces = [[float(_diagonal(factor).sum()) for factor in pair] for pair in pairs]
     sides = []
     for side in (0, 1):
@@ -134,7 +133,7 @@ def _nearest_product(pairs: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor
 
 
 def _gaps(name: str, size: int, runs: list[Run]) -> list[Run]:
-    """The runs of a parameter that no use reaches."""
+    """The slices of a parameter that no use reaches."""
     ends = sorted({(run.start, run.stop) for run in runs})
     starts, stops = [0, *(stop for _, stop in ends)], [*(start for start, _ in ends), size]
     return [

@@ -3,17 +3,18 @@
 import math
 from collections.abc import Collection
 from itertools import combinations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from camber.graph.forms import Form, Lookup, Outer, Shift
-from camber.graph.place import Place
+from camber.capture.capture import Gradients
 from camber.linalg.kronecker.block import Arrangement, Run
+from camber.per_sample.factored import Factored
+from camber.per_sample.views import StridedView
 
 
 class Site(NamedTuple):
-    """A run of a parameter that is read as matrices (G, O, …I).
+    """A slice of a parameter that is read as matrices (G, O, …I).
 
     Attributes:
         role: `"map"`, `"table"` (its inputs are one-hot) or `"bias"` (it has none).
@@ -21,35 +22,35 @@ class Site(NamedTuple):
     """
 
     name: str
-    place: Place
+    view: StridedView
     role: str
     weight: "Site | None" = None
 
     @property
     def run(self) -> Run:
-        return Run(self.name, self.place.offset, self.place.offset + self.place.entries)
+        return Run(self.name, self.view.offset, self.view.offset + self.view.entries)
 
     @property
     def inputs(self) -> int:
-        return math.prod(self.place.size[2:])
+        return math.prod(self.view.size[2:])
 
     @property
     def _axes(self) -> list[int]:
         """G, O, and then the inputs' axes in the order that the parameter has them."""
-        return [0, 1, *(axis for axis in self.place.storage_order if axis > 1)]
+        return [0, 1, *(axis for axis in self.view.storage_order if axis > 1)]
 
     def arrangement(self) -> Arrangement | None:
-        stored = self.place.storage_order
+        stored = self.view.storage_order
         order = tuple(stored.index(axis) for axis in self._axes)
-        if [a for a in self._axes if self.place.size[a] > 1] == [
-            a for a in stored if self.place.size[a] > 1
+        if [a for a in self._axes if self.view.size[a] > 1] == [
+            a for a in stored if self.view.size[a] > 1
         ]:
             return None
-        return Arrangement(tuple(self.place.size[axis] for axis in stored), order)
+        return Arrangement(tuple(self.view.size[axis] for axis in stored), order)
 
     def in_parameter_order(self, tensor: Tensor, axes: int = 1) -> Tensor:
         """Reorders the last `axes` axes, each over I, from the rule's order to the parameter's."""
-        sizes, lead = self.place.size[2:], tensor.ndim - axes
+        sizes, lead = self.view.size[2:], tensor.ndim - axes
         inner = [lead + i * len(sizes) + axis - 2 for i in range(axes) for axis in self._axes[2:]]
         spread = tensor.reshape(tensor.shape[:lead] + sizes * axes)
         return spread.permute(*range(lead), *inner).reshape(tensor.shape)
@@ -59,30 +60,50 @@ class Site(NamedTuple):
 
     @property
     def _matrix(self) -> tuple[tuple[int, int], ...] | None:
-        if len(self.place.size) != 3 or self.place.size[0] != 1:
+        if len(self.view.size) != 3 or self.view.size[0] != 1:
             return None
-        return tuple(zip(self.place.size[1:], self.place.stride[1:], strict=True))
+        return tuple(zip(self.view.size[1:], self.view.stride[1:], strict=True))
 
 
-def site_of(name: str, form: Form) -> Site | None:
+def _site_of(name: str, use: Factored) -> Site | None:
     """`None` for a use without Kronecker structure."""
-    size, stride, offset = form.place
-    if not form.place.is_run:
+    size, stride, offset = view = use.view
+    if use.role is None or not view.is_slice or (use.role == "table" and len(size) != 2):
         return None
-    if isinstance(form, Outer):
-        return Site(name, form.place, "map")
-    if isinstance(form, Lookup) and len(size) == 2:
-        return Site(name, Place((1, *size[::-1]), (0, *stride[::-1]), offset), "table")
-    if isinstance(form, Shift):
-        return Site(name, Place((1, form.place.entries), (0, 1), offset), "bias")
-    return None
+    if use.role == "table":
+        view = StridedView((1, *size[::-1]), (0, *stride[::-1]), offset)
+    elif use.role == "bias":
+        view = StridedView((1, view.entries), (0, 1), offset)
+    return Site(name, view, use.role)
+
+
+def find_sites(gradients: Gradients) -> dict[Site, list[Factored]]:
+    """The uses at each site, for the parameters whose every use has Kronecker structure."""
+    found: dict[Site, list[Factored]] = {}
+    for name, gradient in gradients.items():
+        own: dict[Any, list[Factored]] = {}
+        for use in gradient.uses:
+            own.setdefault(_site_of(name, use), []).append(use)
+        if None not in own and compatible(own):
+            found |= own
+    anchors = {site: frozenset(use.anchor for use in uses) for site, uses in found.items()}
+    maps = {
+        anchors[site]: site for site in found if site.role == "map" and None not in anchors[site]
+    }
+
+    def with_weight(site: Site) -> Site:
+        weight = maps.get(anchors[site]) if site.role == "bias" else None
+        fits = weight is not None and math.prod(weight.view.size[:2]) == site.view.entries
+        return site._replace(weight=weight) if fits else site
+
+    return {with_weight(site): uses for site, uses in found.items()}
 
 
 def compatible(sites: Collection[Site]) -> bool:
-    """Whether the sites of one parameter are apart, or read the same run as one matrix."""
+    """Whether the sites of one parameter are apart, or read the same slice as one matrix."""
     for one, other in combinations(sites, 2):
         apart = one.run.stop <= other.run.start or other.run.stop <= one.run.start
-        alike = one.place == other.place or (one.run == other.run and one.is_transpose_of(other))
+        alike = one.view == other.view or (one.run == other.run and one.is_transpose_of(other))
         if not (apart or (alike and "bias" not in (one.role, other.role))):
             return False
     return True

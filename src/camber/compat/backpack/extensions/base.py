@@ -68,4 +68,4 @@ class BackpropExtension(ABC):
 def reduced(found: BackwardPass, reducer: Reducer) -> Conclusion:
     """The result of one of the engine's reducers, as it is."""
     found.request(reducer)
-    return lambda: reducer.result(found.tally)
+    return lambda: reducer.finalize(found.counts)

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from camber.autograd.second_order import second_order_safe
+from camber.autograd.vjp import gradients
 from camber.base.errors import CamberError, InvalidArgument, require_choice
 from camber.compat.backpack.backward_pass import BackwardPass
 from camber.compat.backpack.extensions.base import BackpropExtension, Conclusion
@@ -17,8 +19,6 @@ from camber.compat.backpack.extensions.chain import chain_of
 from camber.compat.backpack.recording import state_of
 from camber.hbp.derivatives import Derivative, Port, Product
 from camber.hbp.recursion import Exact, backpropagate, carried
-from camber.objective.existing_graph import second_order_safe
-from camber.objective.nodes import gradients
 
 
 @dataclass

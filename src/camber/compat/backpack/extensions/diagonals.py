@@ -3,10 +3,10 @@
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from camber.autograd.vjp import vjp
 from camber.base import quantities
 from camber.compat.backpack.backward_pass import BackwardPass
 from camber.compat.backpack.extensions.base import BackpropExtension, Conclusion, reduced
-from camber.objective.nodes import pull_back
 from camber.quantities.gauss_newton import DiagonalReducer
 from camber.quantities.hessian_diagonal import HessianDiagonalReducer, penalty_diagonal
 
@@ -77,8 +77,10 @@ def _with_penalty(diagonal: dict[str, Tensor], found: BackwardPass) -> dict[str,
     cut = found.loss_cut
     edges = [GradientEdge(*edge) for edge in cut.penalties]
     factors = cut.cotangents(cut.penalties, create_graph=True)
-    slopes = pull_back(edges, list(found.parameters.values()), factors, create_graph=True)
+    slopes = vjp(edges, list(found.parameters.values()), factors, create_graph=True)
     for (name, leaf), slope in zip(found.parameters.items(), slopes, strict=True):
         if slope is not None:
-            diagonal[name] += penalty_diagonal(slope, leaf).to(diagonal[name])
+            diagonal[name] += penalty_diagonal(slope, leaf, found.job, may_have_hooks=True).to(
+                diagonal[name]
+            )
     return diagonal

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
+from camber.autograd.second_order import second_order_safe
 from camber.base import quantities
 from camber.base.errors import CamberError, InvalidArgument, require_choice, warn
 from camber.compat.backpack.backward_pass import BackwardPass
@@ -23,10 +24,7 @@ from camber.hbp.kfra import KfraRules
 from camber.hbp.recursion import Message
 from camber.linalg.kronecker import KroneckerOperator
 from camber.linalg.layout import Layout
-from camber.objective.evaluation import Piece
-from camber.objective.existing_graph import second_order_safe
 from camber.quantities.kronecker.factors import FactorReducer
-from camber.quantities.reducer import Gradients, Job
 
 _RESIDUALS = {"hessian": "exact", "ggn": "zero", "pch-abs": "abs", "pch-clip": "clip"}
 _MEAN_OF_PRODUCTS, _PRODUCT_OF_MEANS = "E[J^T E(H) J]", "E(J^T) E(H) E(J)"
@@ -120,17 +118,6 @@ class KFRA(HBP):
         super().__init__("ggn", "sum", "average", _MEAN_OF_PRODUCTS, "kfra")
 
 
-class _SomeFactors(FactorReducer):
-    """The factors of a part of the parameters that the engine reads."""
-
-    def __init__(self, quantity: Any, job: Job, sharing: str) -> None:
-        super().__init__(quantity, job)
-        self.sharing = sharing
-
-    def add(self, piece: Piece, gradients: Gradients, sign: int) -> None:
-        super().add(piece, {n: g for n, g in gradients.items() if n in self.job.parameters}, sign)
-
-
 def _convolved(found: BackwardPass) -> set[int]:
     """The ids of the convolutions' parameters."""
     convolutions = [visit.module for visit in found.visits if isinstance(visit.module, _ConvNd)]
@@ -146,7 +133,13 @@ def _reducers(found: BackwardPass, draws: int | None) -> list[FactorReducer]:
         sharing = "backpack" if id(parameter) in convolved else "expand"
         groups.setdefault(sharing, {})[name] = parameter
     return [
-        _SomeFactors(quantity, replace(found.job, parameters=chosen), sharing)
+        FactorReducer(
+            quantity,
+            replace(
+                found.job, parameters=chosen, layout=Layout({n: p.shape for n, p in chosen.items()})
+            ),
+            sharing,
+        )
         for sharing, chosen in groups.items()
     ]
 

@@ -6,63 +6,69 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from camber.base.quantities import SqrtGGN
+from camber.capture.capture import Capture, Gradients
 from camber.compat.backpack.backward_pass import BackwardPass
 from camber.compat.backpack.extensions.base import BackpropExtension, Conclusion, reduced
 from camber.compat.backpack.losses import WeightedSum, count_by_output, roots_by_output
-from camber.graph.reader import Reader
-from camber.objective.evaluation import Piece
-from camber.objective.losses.base import Column
-from camber.objective.ranks import Tally
+from camber.objective.losses.base import SignedCotangent
 from camber.quantities.gauss_newton import require_convex
-from camber.quantities.reducer import Gradients, Job, Reducer
-from camber.quantities.sources import Draws, Source
+from camber.quantities.job import Job
+from camber.quantities.reducer import Column, Reducer
+from camber.quantities.sources import Source, SqrtHessian
+from camber.runtime.micro_batch import MicroBatch
+from camber.runtime.ranks import Counts
 
 
 @dataclass(frozen=True)
 class _RootsByOutput(Source):
-    def columns(self, piece: Piece) -> Iterator[Column]:
-        assert isinstance(piece.loss, WeightedSum)
-        return piece.loss.columns(roots_by_output)
+    def cotangents(self, micro_batch: MicroBatch) -> Iterator[SignedCotangent]:
+        assert isinstance(micro_batch.loss, WeightedSum)
+        return micro_batch.loss.columns(roots_by_output)
 
-    def count(self, piece: Piece) -> int:
-        assert isinstance(piece.loss, WeightedSum)
-        return sum(count_by_output(term.loss) for term in piece.loss.parts)
+    def count(self, micro_batch: MicroBatch) -> int:
+        assert isinstance(micro_batch.loss, WeightedSum)
+        return sum(count_by_output(term.loss) for term in micro_batch.loss.parts)
 
 
 class _ColumnReducer(Reducer):
     """Keeps the gradients of each column, for the chosen samples alone."""
 
-    first = True
+    goes_first = True
 
     def __init__(self, quantity: SqrtGGN, job: Job, indices: list[int] | None) -> None:
         super().__init__(quantity, job)
-        self.source = _RootsByOutput() if quantity.samples is None else Draws(quantity.samples)
-        self.indices, self.column = indices, 0
+        self.source = (
+            _RootsByOutput() if quantity.samples is None else SqrtHessian(quantity.samples)
+        )
+        self.indices = indices
 
-    def begin(self, piece: Piece, reader: Callable[[], Reader]) -> Collection[str]:
-        assert isinstance(piece.loss, WeightedSum)
+    def begin(self, micro_batch: MicroBatch, capture: Callable[[], Capture]) -> Collection[str]:
+        assert isinstance(micro_batch.loss, WeightedSum)
         job, draws = self.job, self.quantity.samples
-        count = draws * len(piece.loss.parts) if draws else max(_RootsByOutput().count(piece), 1)
-        samples = piece.samples if self.indices is None else len(self.indices)
+        count = (
+            draws * len(micro_batch.loss.parts)
+            if draws
+            else max(_RootsByOutput().count(micro_batch), 1)
+        )
+        samples = micro_batch.samples if self.indices is None else len(self.indices)
         job.require_fit(
             f"A square root of the GGN with {count:,} columns for {samples:,} samples",
-            count * samples * job.entries,
+            count * samples * job.layout.size,
             "Use SqrtGGNMC, `subsampling` or a smaller batch.",
         )
         self.sums = {name: job.zeros(name, count, samples) for name in job.parameters}
         return job.parameters
 
-    def add(self, piece: Piece, gradients: Gradients, sign: int) -> None:
-        require_convex(sign, "square root")
+    def update(self, micro_batch: MicroBatch, gradients: Gradients, column: Column) -> None:
+        require_convex(column, "square root")
         for name, gradient in gradients.items():
-            rows = self.sums[name][self.column]
+            rows = self.sums[name][column.number]
             if self.indices is None:
                 gradient.write(rows)
             for row, sample in enumerate(self.indices or ()):
-                rows[row] = gradient.explicit(slice(sample, sample + 1))[0]
-        self.column += 1
+                rows[row] = gradient.materialize(slice(sample, sample + 1))[0]
 
-    def result(self, tally: Tally) -> dict[str, Tensor]:
+    def finalize(self, counts: Counts) -> dict[str, Tensor]:
         return self.sums
 
 

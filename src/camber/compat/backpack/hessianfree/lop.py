@@ -4,9 +4,11 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
+from camber.autograd.custom_functions import autocast_for_backward
+from camber.autograd.graph import walk
+from camber.autograd.hooks import secure
+from camber.autograd.vjp import gradients
 from camber.base.float32 import in_full_float32
-from camber.objective.custom_functions import autocast_for_backward, secure_gradients
-from camber.objective.nodes import gradients, walk
 
 Tensors = Tensor | Iterable[Tensor]
 
@@ -25,7 +27,7 @@ def L_op(
     """
     outputs, cotangents = as_list(ys), None if ws is None else as_list(ws)
     graph = walk(*outputs)
-    secure_gradients(graph)
+    secure(graph)
     with autocast_for_backward(graph):
         products = gradients(outputs, as_list(xs), cotangents, create_graph=not detach)
     return tuple(product.detach() if detach else product for product in products)

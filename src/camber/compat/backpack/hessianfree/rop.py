@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from camber.autograd.second_order import second_order_safe
 from camber.compat.backpack.hessianfree.lop import L_op, Tensors, as_list
-from camber.objective.existing_graph import second_order_safe
 
 
 def R_op(

@@ -1,0 +1,74 @@
+"""What PyTorch keeps privately about modules, parameters and the global seed."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_WRAPPERS = {
+    ("torch.distributed.fsdp", "FullyShardedDataParallel"): "FullyShardedDataParallel (FSDP1)",
+    ("torch.distributed.fsdp", "FSDPModule"): "fully_shard (FSDP2)",
+}
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The table that holds the module's parameters. Writing to it changes the module."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """Likewise for its buffers. TorchScript's table is no `dict`, but reads and writes as one."""
+    return module._buffers
+
+
+def forward_hooks(module: nn.Module) -> list[int]:
+    """The keys of the hooks that run with the module's forward, the global ones included."""
+    everywhere = nn.modules.module
+    return [
+        *module._forward_pre_hooks,
+        *module._forward_hooks,
+        *everywhere._global_forward_pre_hooks,
+        *everywhere._global_forward_hooks,
+    ]
+
+
+def uses_batch_statistics(module: nn.Module) -> bool:
+    is_batch_norm = isinstance(module, nn.modules.batchnorm._BatchNorm)
+    return is_batch_norm and (module.training or module.running_mean is None)
+
+
+def sharding_of(model: nn.Module) -> str | None:
+    """The name of what has spread the model's parameters over ranks, if anything has."""
+    for (home, name), label in _WRAPPERS.items():
+        wrapper = getattr(sys.modules.get(home), name, None)
+        if wrapper is not None and any(isinstance(module, wrapper) for module in model.modules()):
+            return label
+    distributed = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    if any(isinstance(parameter, distributed) for parameter in model.parameters()):
+        return "tensor parallelism (DTensor)"
+    return None
+
+
+@contextmanager
+def without_gradient_hooks(parameters: list[Tensor]) -> Iterator[None]:
+    """Puts the hooks of these leaf tensors aside."""
+    tables: list[Any] = [p._backward_hooks for p in parameters if p._backward_hooks]
+    hooks = [dict(table) for table in tables]
+    try:
+        for table in tables:
+            table.clear()
+        yield
+    finally:
+        for table, own in zip(tables, hooks, strict=True):
+            table.update(own)
+
+
+def last_seeding() -> tuple[Any, ...]:
+    """A value that changes with each call of `torch.manual_seed`, even for the same seed.
+
+    That call queues a new function to seed each kind of accelerator that has not yet started.
+    """
+    return tuple(kind._lazy_seed_tracker.manual_seed_all_cb for kind in (torch.cuda, torch.xpu))

@@ -1,0 +1,193 @@
+"""Second derivatives: the graph of a gradient, and the repairs and checks that keep it right."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from camber.autograd import decompositions
+from camber.autograd.custom_functions import autocast_for_backward, check_existing_functions
+from camber.autograd.graph import Graph, Node, kind, saved, walk
+from camber.autograd.hooks import OwnHook, secure
+from camber.autograd.tensors import inner_product, noise_like
+from camber.autograd.vjp import gradients, vjp
+from camber.base.errors import CamberError
+from camber.base.float32 import full_float32
+
+Tensors = dict[str, Tensor]
+
+_IS_REPAIRED = "camber.is_repaired"
+
+
+def recording_gradients() -> AbstractContextManager[Any]:
+    """Undoes a surrounding `no_grad` or `inference_mode`."""
+    if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+        return nullcontext()
+    return torch.inference_mode(False)  # This also enables gradients.
+
+
+class GradientGraph:
+    """The graph of a vjp in the parameters. Its derivative gives Hessian or Jacobian products."""
+
+    def __init__(self, root: Tensor, cotangent: Tensor, parameters: Tensors) -> None:
+        found = vjp([root], list(parameters.values()), [cotangent], create_graph=True)
+        self._devices = {name: parameter.device for name, parameter in parameters.items()}
+        self._edges = {  # Edges hold the graph without the gradient's values.
+            name: get_gradient_edge(gradient)
+            for name, gradient in zip(parameters, found, strict=True)
+            if gradient is not None and gradient.requires_grad
+        }
+
+    def derivative(self, vector: Tensors, inputs: Sequence[Tensor]) -> list[Tensor | None]:
+        """The derivative of ⟨gradient, vector⟩ in each of `inputs`."""
+        parts = [_aligned(part.to(self._devices[name])) for name, part in vector.items()]
+        return vjp([self._edges.get(name) for name in vector], inputs, parts)
+
+
+def _aligned(part: Tensor) -> Tensor:
+    """A model may read pairs as complex numbers, which must start at an even place in memory."""
+    return part.clone() if part.shape[-1:] == (2,) and part.storage_offset() % 2 else part
+
+
+def check_symmetry(
+    graph: GradientGraph, parameters: Tensors, suspects: Iterable[str], eps: float
+) -> None:
+    """Checks ⟨v, Hu⟩ = ⟨u, Hv⟩ at v = Hu, which exposes most wrong second derivatives.
+
+    Args:
+        suspects: What the error names as possible causes.
+        eps: The precision that the graph was computed in.
+    """
+
+    def times(vector: Tensors) -> Tensors:
+        parts = zip(
+            vector.items(), graph.derivative(vector, list(parameters.values())), strict=True
+        )
+        return {name: torch.zeros_like(x) if part is None else part for (name, x), part in parts}
+
+    def inner(first: Tensors, second: Tensors) -> float:
+        return inner_product(first.values(), second.values())
+
+    generator = torch.Generator().manual_seed(0)
+    u = {name: noise_like(parameter, generator) for name, parameter in parameters.items()}
+    v = times(u)
+    largest = max((float(part.abs().max()) for part in v.values() if part.numel()), default=0)
+    if not 0 < largest < float("inf"):
+        return
+    v = {name: part / largest for name, part in v.items()}
+    expected, back = inner(v, v) * largest, times(v)
+    tolerance = max(1e-4, 3 * eps**0.5) * (expected + inner(back, back) ** 0.5)
+    if abs(inner(u, back) - expected) > tolerance:
+        raise CamberError(
+            "Autograd's Hessian of this model is not symmetric, so some backward is not the "
+            "derivative of its forward, or a hook changes gradients. The operations in question "
+            f"are: {', '.join(sorted(suspects))}."
+        )
+
+
+def _weight_norm(node: Node, v: Tensor, g: Tensor) -> Tensor:
+    return decompositions.weight_norm(v, g, saved(node, "dim"))
+
+
+def _attention(
+    node: Node, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    if saved(node, "dropout_p"):
+        raise CamberError(
+            "Fused attention with dropout has no second derivative. Use model.eval(), or compute "
+            "the loss under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)."
+        )
+    if bias is None:
+        bias = saved(node, "attn_mask", saved(node, "attn_bias", None))
+    options = {"is_causal": saved(node, "is_causal"), "scale": saved(node, "scale")}
+    return decompositions.attention(query, key, value, bias, enable_gqa=True, **options)
+
+
+def _layer_norm(node: Node, input: Tensor, *affine: Tensor | None) -> Tensor:
+    # The node does not save eps, but the reciprocal deviation that it saved includes it.
+    axes = list(range(-len(saved(node, "normalized_shape")), 0))
+    centred = input - input.mean(axes, keepdim=True)
+    variance = centred.square().mean(axes, keepdim=True)
+    output = centred * (variance - variance.detach() + saved(node, "result2") ** -2).rsqrt()
+    weight, bias = affine
+    output = output if weight is None else output * weight
+    return (output if bias is None else output + bias).to(input.dtype)
+
+
+def _logcumsumexp(node: Node, input: Tensor) -> Tensor:
+    return decompositions.logcumsumexp(input, saved(node, "dim"))
+
+
+_ATTENTION = (_attention, ("query", "key", "value", "attn_bias"))
+_REPAIRS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
+    "WeightNormInterface": (_weight_norm, ("v", "g")),
+    "Logcumsumexp": (_logcumsumexp, ("self",)),
+    "NativeLayerNorm": (_layer_norm, ("input", "weight", "bias")),
+    "ScaledDotProductFlashAttentionForCpu": _ATTENTION,
+    "ScaledDotProductFlashAttention": _ATTENTION,
+    "ScaledDotProductEfficientAttention": _ATTENTION,
+    "ScaledDotProductCudnnAttention": _ATTENTION,
+}
+"""A plain formula for a fused node, and the names under which the node saves its inputs."""
+
+
+def _needs_repair(node: Node) -> bool:
+    if kind(node) == "NativeLayerNorm":  # Its second derivative is wrong only with a bias alone.
+        return node.next_functions[2][0] is not None and saved(node, "weight") is None
+    return kind(node) in _REPAIRS
+
+
+def _plain_backward(fused: tuple[Any, ...], cotangents: tuple[Any, ...]) -> Any:
+    """A hook that replaces a node's gradients by those of its plain formula."""
+    node = torch._C._current_autograd_node()
+    if cotangents[0] is None or not torch.is_grad_enabled():
+        return None
+    formula, names = _REPAIRS[kind(node)]
+    operands = [saved(node, name) for name in names[: len(fused)]]
+    operands = [x if x is None or not x.requires_grad else x.view_as(x) for x in operands]
+    wanted = [x for x, old in zip(operands, fused, strict=True) if old is not None]
+    right = iter(gradients([formula(node, *operands)], wanted, cotangents[:1], create_graph=True))
+    return tuple(None if old is None else next(right) for old in fused)
+
+
+def repair(graph: Graph) -> Callable[[], None]:
+    """Mends the fused nodes that no override could replace, as those of TorchScript.
+
+    Returns:
+        A function that undoes it.
+    """
+    undo = ExitStack()
+    for node in filter(_needs_repair, graph):
+        if _IS_REPAIRED not in node.metadata:
+            node.metadata[_IS_REPAIRED] = True
+            undo.callback(node.metadata.pop, _IS_REPAIRED)
+            undo.callback(node.register_hook(OwnHook(_plain_backward)).remove)
+    return undo.close
+
+
+@contextmanager
+def second_order_safe(*roots: Tensor, variables: Iterable[Tensor] = ()) -> Iterator[None]:
+    """Within this, a graph that the user built gives right second derivatives, or a refusal.
+
+    Args:
+        variables: The tensors in which it is differentiated twice. Jacobian products need none.
+    """
+    graph = walk(*roots)
+    secure(graph)
+    with ExitStack() as stack:
+        stack.enter_context(full_float32())
+        stack.enter_context(autocast_for_backward(graph))
+        stack.enter_context(recording_gradients())
+        try:
+            check_existing_functions(graph, list(variables))
+            stack.callback(repair(graph))
+            yield
+        except RuntimeError as error:
+            if "backward through the graph a second time" not in str(error):
+                raise
+            raise CamberError(
+                "The loss's graph is freed. Use backward(retain_graph=True), or call this first."
+            ) from error

@@ -1,0 +1,43 @@
+"""The built-in nodes whose derivatives need no check at run time.
+
+For each kind below, `tests/autograd/test_operator_samples.py` shows on PyTorch's own samples that
+its second derivative is right and that `torch.vmap` batches its backward rightly. Any other kind
+is checked or looped over, so a new operation makes camber slower and not wrong.
+"""
+
+from collections.abc import Iterable
+
+from camber.autograd.graph import REARRANGEMENTS, Node, kind
+
+_MOVING = """
+    AccumulateGrad AsStrided Cat ConstantPadNd CopySlices CopyBackwards Embedding Expand Flip
+    Gather Index IndexPut IndexSelect IndexAdd MaskedFill Repeat Scatter ScatterAdd Split
+    SplitWithSizes Stack Tril Triu Unbind UnsafeSplit Where
+"""
+_ELEMENTWISE = """
+    Abs Add Addcdiv Addcmul Clamp ClampMax ClampMin Cos Cosh Div Elu Erf Exp Gelu Hardtanh
+    LeakyRelu Log Log1P LogSigmoid Maximum Minimum Mul NativeDropout Neg Pow Reciprocal Relu Rsqrt
+    Rsub Sigmoid Sgn Sign Silu Sin Sinh Softplus Sqrt Sub Tanh Threshold
+"""
+_LAYERS = """
+    Addmm Addmv AdaptiveAvgPool2D AvgPool2D Baddbmm Bmm Convolution Dot MaxPool2DWithIndices Mm Mv
+    NativeBatchNorm NativeLayerNorm
+"""
+_REDUCTIONS = """
+    Amax BinaryCrossEntropyWithLogits Cumsum LogSoftmax Logsumexp Max Mean MseLoss NllLoss NllLoss2D
+    SafeSoftmax Softmax Sum Var
+"""
+_FORWARD = {*REARRANGEMENTS, *f"{_MOVING} {_ELEMENTWISE} {_LAYERS} {_REDUCTIONS}".split()}
+
+# In the graph of a gradient, a fused backward kernel is a node of its own.
+_BACKWARD = {f"{name}Backward" for name in _FORWARD} | {
+    "EmbeddingDenseBackward",
+    "LogSoftmaxBackwardData",
+    "SoftmaxBackwardData",
+}
+TRUSTED = frozenset(_FORWARD | _BACKWARD)
+
+
+def untrusted(nodes: Iterable[Node]) -> set[str]:
+    """The kinds among the nodes that are not listed."""
+    return set(map(kind, nodes)) - TRUSTED

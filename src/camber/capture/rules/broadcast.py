@@ -1,0 +1,139 @@
+"""Scales and shifts that are broadcast over rows: biases, norm layers, position tables."""
+
+from collections.abc import Callable
+from functools import partial
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from camber.autograd.graph import BATCH_NORMS, Node, kind, output_shape, saved
+from camber.autograd.tensors import widened
+from camber.capture.ownership import rows_first
+from camber.capture.rules.base import RULES, Sorter, Use
+from camber.per_sample.factored import Bias, Dense, Factored
+from camber.per_sample.views import StridedView
+
+Derivative = Callable[[Node], Tensor | float]
+"""Reads the derivative of the node's output in the operand, broadcastable to that output."""
+
+
+class Broadcast(Use):
+    """An operand whose gradient is the cotangent times a derivative, summed over the rows.
+
+    Args:
+        operand: The operand, with axes of size one wherever it is broadcast.
+        derivative: Default: one.
+    """
+
+    def __init__(
+        self, label: str, node: Node, operand: Tensor, derivative: Derivative | None = None
+    ) -> None:
+        self.label, self._node, self._derivative = label, node, derivative
+        self._shape, self._view = output_shape(node), StridedView.of(operand.squeeze())
+        sizes = (1,) * (len(self._shape) - operand.ndim) + tuple(operand.shape)
+        self.row_axes = tuple(axis for axis, size in enumerate(sizes) if size == 1)
+
+    def factor(self, cotangent: Tensor, sort: Sorter) -> Factored:
+        derivative = 1 if self._derivative is None else self._derivative(self._node)
+        if isinstance(derivative, Tensor):
+            rows = rows_first(derivative.to(cotangent.device).expand(self._shape), self.row_axes)
+            by_sample = sort.widened(rows, len(self.row_axes))
+            # A normalised input has been computed just now, and may be overwritten.
+            is_fresh = self.label.endswith("norm")
+            terms = by_sample.mul_(cotangent) if is_fresh else by_sample * cotangent
+            return Dense(self._view, sort.workspace, terms.sum(1))
+        if derivative == 1 and self.label == "shift" and cotangent.ndim <= 3:
+            rows = cotangent.reshape(*cotangent.shape[:2], -1)
+            return Bias(self._view, sort.workspace, rows, sort.anchor)
+        total = cotangent.sum(1)
+        return Dense(self._view, sort.workspace, total if derivative == 1 else total * derivative)
+
+
+def _shift(node: Node, operand: Tensor, derivative: Derivative | None = None) -> Use | None:
+    # A repeat is a broadcast only along axes of size one.
+    sizes = zip(operand.shape[::-1], output_shape(node)[::-1], strict=False)
+    fits = all(own in (1, repeated) for own, repeated in sizes)
+    return Broadcast("shift", node, operand, derivative) if fits else None
+
+
+def _scale(derivative: Derivative, node: Node, operand: Tensor) -> Use:
+    return Broadcast("scale", node, operand, derivative)
+
+
+def _by_channel(label: str, derivative: Derivative | None, node: Node, operand: Tensor) -> Use:
+    return Broadcast(label, node, _on_channels(operand, len(output_shape(node))), derivative)
+
+
+def _on_channels(tensor: Tensor, ndim: int) -> Tensor:
+    return tensor[(..., *[None] * (ndim - 2))]
+
+
+def _wide(node: Node, name: str) -> Tensor:
+    """A saved tensor or number, in float32 at least, as arithmetic on it could overflow."""
+    value = saved(node, name)
+    return widened(value) if isinstance(value, Tensor) else value
+
+
+def _layer_normalised(node: Node) -> Tensor:
+    return (_wide(node, "input") - saved(node, "result1")).mul_(saved(node, "result2"))
+
+
+def _group_normalised(node: Node) -> Tensor:
+    images = _wide(node, "input")
+    mean, scale = (
+        _on_channels(x.repeat_interleave(images.shape[1] // x.shape[1], 1), images.ndim)
+        for x in (saved(node, "result1"), saved(node, "result2"))
+    )
+    return (images - mean).mul_(scale)
+
+
+def _batch_normalised(node: Node) -> Tensor:
+    images = _wide(node, "input")
+    if not saved(node, "training"):
+        eps = saved(node, "eps" if kind(node) == "NativeBatchNorm" else "epsilon")
+        mean, variance = (saved(node, name).to(images) for name in ("running_mean", "running_var"))
+        return F.batch_norm(images, mean, variance, eps=eps)
+    mean, scale = (_on_channels(saved(node, name), images.ndim) for name in ("result1", "result2"))
+    return (images - mean).mul_(scale)
+
+
+def _in_divisor(node: Node) -> Tensor:
+    return -_wide(node, "self") / _wide(node, "other") / _wide(node, "other")
+
+
+def _quotient(derivative: Derivative, node: Node, operand: Tensor) -> Use | None:
+    if saved(node, "rounding_mode", None) is not None:
+        return None
+    use = Broadcast("scale", node, operand, derivative)
+    use.is_linear = derivative is not _in_divisor
+    return use
+
+
+RULES.update(
+    {
+        **dict.fromkeys([("Add", 0), ("Sub", 0), ("Expand", 0), ("Repeat", 0)], _shift),
+        ("Add", 1): partial(_shift, derivative=lambda node: saved(node, "alpha")),
+        ("Sub", 1): partial(_shift, derivative=lambda node: -saved(node, "alpha")),
+        ("Addmm", 0): partial(_shift, derivative=lambda node: saved(node, "beta")),
+        ("Addmv", 0): partial(_shift, derivative=lambda node: saved(node, "beta")),
+        ("Convolution", 2): partial(_by_channel, "shift", None),
+        ("Mul", 0): partial(_scale, lambda node: saved(node, "other")),
+        ("Mul", 1): partial(_scale, lambda node: saved(node, "self")),
+        ("Div", 0): partial(_quotient, lambda node: 1 / _wide(node, "other")),
+        ("Div", 1): partial(_quotient, _in_divisor),
+        ("Where", 0): partial(_scale, lambda node: saved(node, "condition")),
+        ("Where", 1): partial(_scale, lambda node: ~saved(node, "condition")),
+        ("PreluKernel", 1): partial(_scale, lambda node: saved(node, "self").clamp(max=0)),
+        ("NativeLayerNorm", 1): lambda node, x: Broadcast("layer norm", node, x, _layer_normalised),
+        ("NativeLayerNorm", 2): lambda node, x: Broadcast("layer norm", node, x),
+        ("FusedRmsNorm", 1): partial(
+            _scale, lambda node: _wide(node, "input") * saved(node, "result1")
+        ),
+        ("NativeGroupNorm", 1): partial(_by_channel, "group norm", _group_normalised),
+        ("NativeGroupNorm", 2): partial(_by_channel, "group norm", None),
+        **{
+            (name, 1): partial(_by_channel, "batch norm", _batch_normalised) for name in BATCH_NORMS
+        },
+        **{(name, 2): partial(_by_channel, "batch norm", None) for name in BATCH_NORMS},
+    }
+)

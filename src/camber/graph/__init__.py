@@ -1,1 +1,0 @@
-"""Reads an autograd graph: where each parameter enters, and which rows belong to which sample."""

@@ -1,0 +1,177 @@
+"""One parameter's per-sample gradients. Its uses are added before anything is squared."""
+
+import math
+from collections.abc import Collection, Iterator
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from camber.per_sample.factored import Factored, OnDemand
+from camber.per_sample.sums import squared_norms, summed_rows, summed_squares
+from camber.per_sample.views import StridedView
+
+SUM, SQUARES, NORMS = "sum", "squares", "norms"
+
+
+class SampleGradient:
+    """The gₙ of one tensor, for one cotangent of the output. Its moments are to be read only.
+
+    Args:
+        uses: What each use of the tensor gives.
+        wanted: The moments that will be asked for. One pass over the gradients gives them all.
+    """
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        uses: list[Factored],
+        samples: int,
+        wanted: Collection[str] = (),
+    ) -> None:
+        self.shape, self.uses, self.samples, self._wanted = shape, uses, samples, wanted
+        self.workspace = uses[0].workspace
+        self._moments: dict[str, Tensor] = {}
+
+    @cached_property
+    def _parts(self) -> list[Factored]:
+        """The uses, joined where they can be."""
+        alike: dict[object, list[Factored]] = {}
+        for use in self.uses:
+            alike.setdefault((type(use), use.view), []).append(use)
+        parts = []
+        for first, *others in alike.values():
+            joined = first.joined(others) if others else None
+            parts += [first, *others] if joined is None else [joined]
+        return parts
+
+    @cached_property
+    def whole(self) -> Factored:
+        """All uses as one."""
+        parts, shape, like, count = self._parts, self.shape, self.workspace.like, self.samples
+        if len(parts) == 1:
+            return parts[0]
+
+        def added(samples: slice) -> Tensor:
+            total = like.new_zeros((len(range(count)[samples]), *shape))
+            for part in parts:
+                target = part.view.within(total, 1)
+                target += part.materialize(samples).reshape(target.shape)
+            return total
+
+        scratch = max(part.working_entries for part in parts)
+        return OnDemand(StridedView.whole(shape), self.workspace, added, scratch)
+
+    def chunks(self) -> list[slice]:
+        """Slices of the samples in which to materialise the gradients."""
+        return self.workspace.chunks(self.samples, self.whole.working_entries)
+
+    def materialize(self, samples: slice) -> Tensor:
+        """The (n, *shape) gradients of some samples. The caller may overwrite them."""
+        return self.whole.view.expand(self.whole.materialize(samples), self.shape, 1)
+
+    def write(self, into: Tensor) -> None:
+        """Fills a contiguous (N, *shape) tensor with the gradients."""
+        if self.whole.view.entries < math.prod(self.shape):
+            into.zero_()
+        wanted = set() if self.whole.has_one_row else set(self._wanted) - set(self._moments)
+        self._scan(wanted, self.whole.view.within(into, 1))
+
+    def sum(self, weights: Tensor | None = None) -> Tensor:
+        """Σₙ wₙ gₙ."""
+        return self._moment(SUM) if weights is None else self._weighted_sum(weights)
+
+    def squares(self) -> Tensor:
+        """Σₙ gₙ²."""
+        return self._moment(SQUARES)
+
+    def norms(self) -> Tensor:
+        """(N,) ‖gₙ‖²."""
+        return self._moment(NORMS)
+
+    def _moment(self, name: str) -> Tensor:
+        if name not in self._moments:
+            missing = {name, *self._wanted} - set(self._moments)
+            if SQUARES in missing and (squares := self.whole.squares()) is not None:
+                self._moments[SQUARES] = self.whole.view.expand(squares, self.shape)
+                missing.remove(SQUARES)
+            # Where the squares need the gradients themselves, the norms come with them for free.
+            if missing - {SUM} == {NORMS} and (norms := self.whole.norms()) is not None:
+                self._moments[NORMS] = norms
+                missing.remove(NORMS)
+            if missing == {SUM}:
+                self._moments[SUM] = self._weighted_sum(None)
+            elif missing:
+                self._scan(missing)
+        return self._moments[name]
+
+    def _scan(self, names: set[str], target: Tensor | None = None) -> None:
+        """Finds these moments in one pass over the gradients, and writes those to `target`."""
+        sums: dict[str, Tensor] = {}
+        norms = []
+        for chunk in self.chunks():
+            gradients = self.whole.materialize(chunk)
+            if target is not None:
+                target[chunk] = gradients.reshape(target[chunk].shape)
+            if NORMS in names:
+                norms.append(squared_norms(gradients))
+            if SQUARES in names:
+                sums[SQUARES] = summed_squares(gradients, sums.get(SQUARES))
+            if SUM in names:
+                sums[SUM] = summed_rows(gradients, sums.get(SUM))
+            del gradients  # The next chunk then takes this memory, which is in the cache.
+        self._moments |= {name: self.whole.view.expand(x, self.shape) for name, x in sums.items()}
+        if NORMS in names:
+            self._moments[NORMS] = norms[0] if len(norms) == 1 else torch.cat(norms)
+
+    def _weighted_sum(self, weights: Tensor | None) -> Tensor:
+        totals = []
+        for part in self._parts:
+            total = part.sum(weights)
+            for chunk in (
+                self.workspace.chunks(self.samples, part.working_entries) if total is None else ()
+            ):
+                rows = part.materialize(chunk).reshape(-1, part.view.entries)
+                total = summed_rows(
+                    rows if weights is None else rows.mul_(weights[chunk, None]), total
+                )
+            assert total is not None
+            totals.append(part.view.expand(total, self.shape))
+        return sum(totals[1:], totals[0])
+
+    def centred_squares(self) -> Tensor:
+        """Σₙ (gₙ − ḡ)² from the centred gradients, where nothing cancels."""
+        mean = self.sum() / self.samples
+        drift, squares = torch.zeros_like(mean), torch.zeros_like(mean)
+        for chunk in self.chunks():
+            centred = self.materialize(chunk).sub_(mean)
+            drift += centred.sum(0)
+            squares += centred.square_().sum(0)
+            del centred
+        return squares.addcmul_(drift, drift, value=-1 / self.samples).clamp_(min=0)
+
+    def inner(self, other: "SampleGradient") -> Tensor:
+        """The (N, M) inner products with the gradients of other samples."""
+        products = self.whole.inner(other.whole)
+        if products is None:
+            products = self.workspace.like.new_empty(self.samples, other.samples)
+            for columns, right in other._as_rows():  # These may need backward passes, so come once.
+                for rows, left in self._as_rows():
+                    products[rows, columns] = left @ right.T
+        return products
+
+    def _as_rows(self) -> Iterator[tuple[slice, Tensor]]:
+        entries = math.prod(self.shape)
+        each = max(entries, self.whole.working_entries)
+        for chunk in self.workspace.chunks(self.samples, each, cached=False):
+            yield chunk, self.materialize(chunk).reshape(chunk.stop - chunk.start, entries)
+
+    @property
+    def compact_entries(self) -> int:
+        """The memory that `compact` takes for each sample."""
+        return sum(part.compact_entries for part in self._parts)
+
+    def compact(self, samples: slice) -> "SampleGradient":
+        """Some of the gradients in their smallest form, which holds nothing of the graph."""
+        parts = [part.compact(samples) for part in self._parts]
+        return SampleGradient(self.shape, parts, samples.stop - samples.start)

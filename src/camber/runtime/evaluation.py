@@ -1,0 +1,257 @@
+"""Runs an objective's model, loss and penalty."""
+
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from camber import cpu
+from camber.autograd.bilinear import BILINEAR
+from camber.autograd.graph import depends_on, walk
+from camber.autograd.modules import own_parameters
+from camber.autograd.tensors import versions
+from camber.base.errors import CamberError
+from camber.cpu.channels_last import ChannelsLast
+from camber.objective import batches
+from camber.objective.forward import run_forward
+from camber.objective.losses.base import BatchLoss
+from camber.objective.losses.general import GeneralLoss
+from camber.objective.losses.given import GivenLoss
+from camber.objective.losses.links import find_link
+from camber.objective.losses.recognition import Recorder, is_bare, trace_rows
+from camber.objective.objective import Objective
+from camber.runtime.bounds import CheckedBounds
+from camber.runtime.forward_pass import ForwardPass, GraphSize, Samples
+from camber.runtime.isolation import Changes
+from camber.runtime.micro_batch import MicroBatch
+from camber.runtime.plan import Plan
+from camber.runtime.runner import Attempt, Runner, spare_from_hooks
+from camber.tracing.trace import Trace
+
+
+class Evaluator:
+    """Builds the graphs of one job. Use it within `runner.session()`."""
+
+    def __init__(self, objective: Objective, plan: Plan) -> None:
+        self.objective, self.plan = objective, plan
+        roots = [m for m in (objective.model, objective.loss) if isinstance(m, nn.Module)]
+        self.runner = Runner(roots, plan.parameters, plan.autocast)
+        self._is_tuned = cpu.is_enabled(plan.like.device)
+
+    def forward(
+        self,
+        samples: Samples,
+        seed: int = 0,
+        *,
+        order: int | None = None,
+        tracer: type[Trace] | None = None,
+        is_probe: bool = False,
+    ) -> ForwardPass:
+        """Runs the model.
+
+        Args:
+            order: Default: the plan's.
+            tracer: The kind of trace to keep, if any.
+            is_probe: Whether camber has put the samples together, so that the model may fail.
+        """
+        objective, plan, seen = self.objective, self.plan, list[Any]()
+        batch = batches.on_device(samples.batch, plan.like.device)
+
+        def run_model(attempt: Attempt) -> tuple[Any, Any]:
+            copy, recorder = batches.private_copy(batch), Recorder()
+            trace = tracer(samples.count or 1) if tracer else None
+            if trace is not None:
+                samples.label(copy, trace)
+                attempt.observers.append(trace)
+            # What all samples share does not grow with their number, which is what a probe is for.
+            size = GraphSize(trace.label if trace and is_probe else None)
+            attempt.observers.append(size)
+            self._equip(attempt, is_probe)
+            attempt.overrides |= recorder.overrides() if objective.loss is None else {}
+            with plan.record(objective.model, copy) if plan.record else nullcontext() as notes:
+                output, target = run_forward(
+                    objective.model, objective.loss, objective.forward, copy
+                )
+            if len(self.runner.devices) > 1 and objective.forward is None:
+                target = batches.on_device(target, batches.tensors(output)[0].device)
+            seen[:] = size.bytes + batches.size_in_bytes(copy), trace, recorder, notes
+            return output, target
+
+        faster = None if plan.reads_graph or is_probe else BILINEAR
+        run = self.runner.run(
+            run_model, seed, plan.order if order is None else order, faster=faster
+        )
+        self._require_same_parameters(run.changes)
+        return ForwardPass(samples, seed, run, *seen)
+
+    def _equip(self, attempt: Attempt, is_probe: bool) -> None:
+        def give_up() -> None:
+            self._is_tuned = False
+            attempt.restart()
+
+        if is_probe:
+            self._check_bounds(attempt)
+        elif self._is_tuned:
+            attempt.observers.append(layout := ChannelsLast(give_up))
+            attempt.overrides |= layout.overrides(attempt.overrides)
+
+    def _require_same_parameters(self, changes: Changes) -> None:
+        """A parameter that the forward pass has swapped for a new one would look unused."""
+        if not changes.containers:
+            return
+        tables = {id(own_parameters(module)) for module in self.runner.modules}
+        swapped = {
+            id(old)
+            for table, new in changes.containers
+            if id(table) in tables
+            for key, old in table.items()
+            if new.get(key) is not old and isinstance(new.get(key), nn.Parameter)
+        }
+        for name, parameter in self.plan.parameters.items():
+            if id(parameter) in swapped:
+                raise CamberError(
+                    f"The model's forward pass replaces {name} by a new parameter. Write to it in "
+                    "place, or use a parametrization."
+                )
+
+    def micro_batch(self, forward: ForwardPass, *, is_proved: bool = False) -> MicroBatch:
+        """The graph of the loss. Unless that is known, `Weighting` must then weigh it.
+
+        Args:
+            is_proved: Whether the forward pass's trace shows that the samples stay apart.
+        """
+        run, samples, has_hooks = forward.run, forward.count(), forward.run.has_hooks
+        outputs, target = run.result
+        if self.objective.loss is None:
+            loss: BatchLoss = GivenLoss(outputs, samples, forward.known_losses.weight())
+            if (known := forward.known_losses.source_of(outputs)) is not None:
+                loss.weigh(known[0].reduction, known[0].weight)
+        else:
+            loss, is_hooked = self.loss_of(outputs, target, samples, forward.seed, run.changes)
+            has_hooks |= is_hooked
+        trace = forward.trace if is_proved else None
+        return MicroBatch(
+            loss,
+            walk(loss.output),
+            forward.size,
+            forward.seed,
+            outputs,
+            forward.samples.batch,
+            labels=None if trace is None else trace.node_labels(forward.loss_inputs()),
+            may_have_hooks=has_hooks,
+            is_random=run.is_random,
+            changes=run.changes,
+            linearity=self.runner.linearity,
+            notes=forward.notes,
+        )
+
+    def loss_of(
+        self, outputs: Any, target: Any, samples: int, seed: int, after: Changes
+    ) -> tuple[BatchLoss, bool]:
+        """The loss of an output, and whether its code may have put hooks on the graph."""
+        if (
+            isinstance(outputs, Tensor)
+            and outputs.is_floating_point()
+            and not outputs.requires_grad
+        ):
+            # A graph, however short, shows what the loss does to the output.
+            outputs = outputs.detach().requires_grad_().view_as(outputs)
+        before = versions(batches.tensors(outputs))
+        value, recorder, has_hooks = self._call_loss(outputs, target, seed, after)
+        if before != versions(batches.tensors(outputs)):
+            raise CamberError(
+                "The loss writes to the model's output in place, so there is no output left to "
+                "differentiate it at. Use an operation that makes a new tensor there."
+            )
+        if recorder.differentiates_model(batches.tensors(outputs)):
+            return GivenLoss(value, samples, recorder.weight()), has_hooks
+
+        def evaluate(outputs: Any, target: Any) -> tuple[Tensor, float | None]:
+            value, recorder, _ = self._call_loss(outputs, target, seed, after, is_repeat=True)
+            return value, recorder.weight()
+
+        def general() -> GeneralLoss:
+            arguments = outputs, target
+            loss = GeneralLoss(
+                evaluate, arguments, samples, value, recorder.weight(), self.plan.leaves
+            )
+            loss.link = find_link(loss.output, recorder.called)
+            return loss
+
+        known, others = recorder.source_of(value) or (None, [])
+        # A closed form holds only if the parameters reach the loss through its input alone.
+        if (
+            known
+            and isinstance(outputs, Tensor)
+            and not any(depends_on(x, self.plan.leaves) for x in others)
+        ):
+            rerun = partial(self._loss_in_isolation, target=target, seed=seed, after=after)
+            is_rearranged, owner = trace_rows(rerun, outputs, known.output, samples)
+            if is_rearranged:
+                known.samples, known.owner = samples, owner
+                # If it computes anything else, its weights or targets may depend on the batch.
+                known.as_function = None if recorder.only_rearranged else general()
+                return known, has_hooks
+        return general(), has_hooks
+
+    def _call_loss(
+        self, outputs: Any, target: Any, seed: int, after: Changes, *, is_repeat: bool = False
+    ) -> tuple[Tensor, Recorder, bool]:
+        loss, recorders = self.objective.loss, [Recorder()]
+        assert loss is not None
+
+        def run_loss(attempt: Attempt | None) -> Any:
+            recorders.append(Recorder())
+            if attempt is not None and is_repeat:
+                spare_from_hooks(attempt, batches.tensors(outputs))
+                self._check_bounds(attempt)
+            with recorders[-1]:
+                return loss(outputs, target)
+
+        # The GGN needs the loss's Hessian, even where it does not need the model's.
+        run = None if is_bare(loss) else self.runner.run(run_loss, seed, 2, after=after)
+        value = run_loss(None) if run is None else run.result
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            found = (
+                f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+            )
+            raise CamberError(
+                f'The loss must return a scalar tensor, not {found}. Use reduction="mean" or '
+                '"sum", or pass loss=None and return one value per sample from `forward`.'
+            )
+        return (
+            value.reshape(()) if value.ndim else value,
+            recorders[-1],
+            bool(run and run.has_hooks),
+        )
+
+    def _check_bounds(self, attempt: Attempt) -> None:
+        if any(device.type != "cpu" for device in self.runner.devices):
+            attempt.observers.append(CheckedBounds())
+
+    def _loss_in_isolation(
+        self, output: Tensor, overrides: Any, *, target: Any, seed: int, after: Changes
+    ) -> None:
+        def run_loss(attempt: Attempt) -> None:
+            attempt.overrides |= overrides
+            self.objective.loss(output, target)  # type: ignore[misc]
+
+        self.runner.run(run_loss, seed, 0, after=after)
+
+    def penalty(self) -> Tensor | None:
+        """The penalty, with its graph."""
+        model, penalty = self.objective.model, self.objective.penalty
+        if penalty is None:
+            return None
+
+        def run_penalty(attempt: Attempt) -> Tensor:
+            value = torch.as_tensor(penalty(model), device=self.plan.like.device)
+            if value.numel() != 1 or not bool(value.isfinite()):
+                raise CamberError(f"The penalty must be one finite number, not {value.detach()}.")
+            return value.reshape(())
+
+        return self.runner.run(
+            run_penalty, self.plan.seed % 2**32, self.plan.order, after=Changes()
+        ).result

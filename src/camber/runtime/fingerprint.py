@@ -1,0 +1,148 @@
+"""Notices when a model changes, as an operator belongs to the model that it was built on."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache, partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from camber.autograd.modules import forward_hooks
+from camber.autograd.tensors import agree, noise_like, widened
+from camber.base.errors import CamberError
+from camber.base.float32 import at_full_precision
+
+_SCALARS = frozenset({bool, int, float, str, type(None)})
+_MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}
+_LONGEST_SETTING = 64  # A longer list is data or a log.
+
+
+class Fingerprint:
+    """A sketch of the tensors and the settings of a model, and of the functions around it.
+
+    It reads the values, as a write to `.data` raises no version counter.
+    """
+
+    def __init__(self, model: nn.Module, *functions: Any) -> None:
+        self._model, self._functions = model, functions
+        self._modes = [module.training for module in model.modules()]
+        self._structure, self._copies, self._projections = self._sketch()
+        self.accept_settings()
+
+    def accept_settings(self) -> None:
+        """Call it after running the user's code, which may count its calls in a variable."""
+        self._settings = self._read_settings()
+
+    def has_same_settings(self) -> bool:
+        """Whether plain attributes, hooks and the functions' variables are as they were."""
+        return self._settings == self._read_settings()
+
+    def require_unchanged(self) -> None:
+        self.require_same_tensors()
+        if not self.has_same_settings():
+            raise CamberError(
+                "An attribute or a hook of the model changed after this operator was built. "
+                "Build the operator again."
+            )
+
+    def require_same_tensors(self) -> None:
+        if self._modes != [module.training for module in self._model.modules()]:
+            raise CamberError(
+                "The model changed between train() and eval() after this operator was built. "
+                "Build the operator again."
+            )
+        structure, copies, projections = self._sketch()
+        is_same = (
+            structure == self._structure
+            and _same(self._copies, copies, 0)
+            # Another number of threads may round a projection differently.
+            and _same(self._projections, projections, 4)
+        )
+        if not is_same:
+            raise CamberError(
+                "The model's parameters or buffers changed after this operator was built. An "
+                "operator belongs to the values that it was built at: build it again."
+            )
+
+    def _read_settings(self) -> list[Any]:
+        roots = [x for x in (self._model, *self._functions) if isinstance(x, nn.Module)]
+        found: list[Any] = []
+        seen: set[int] = set()
+        for module in (module for root in roots for module in root.modules()):
+            found.append(forward_hooks(module))
+            found += [
+                _setting(x, seen) for name, x in vars(module).items() if name not in _MODULE_TABLES
+            ]
+        for function in self._functions:
+            found += [_setting(x, seen) for x in _captured(function) if type(x) not in (int, list)]
+        return found
+
+    @at_full_precision
+    @torch.no_grad()
+    def _sketch(self) -> tuple[list[Any], list[Tensor], list[Tensor]]:
+        roots = [x for x in (self._model, *self._functions) if isinstance(x, nn.Module)]
+        state: list[Tensor] = [x for root in roots for x in (*root.parameters(), *root.buffers())]
+        state += [x for m in self._model.modules() for x in vars(m).values() if type(x) is Tensor]
+        structure: list[Any] = [(x.shape, x.dtype, x.device) for x in state]
+        structure += map(id, self._model.parameters())
+        exact, projected = [], []
+        for tensor in state:
+            tensor = (
+                tensor if tensor.layout == torch.strided else tensor.to_sparse().coalesce().values()
+            )
+            if tensor.ndim < 2 or tensor.numel() < 2**16 or not tensor.is_floating_point():
+                exact.append(tensor.flatten())
+            else:
+                rows = widened(tensor.flatten(1))
+                projected.append(rows @ _direction(rows.shape[1], rows.dtype, rows.device))
+        return structure, _joined(exact), projected
+
+
+def _setting(value: Any, seen: set[int]) -> Any:
+    """Something that is equal for equal settings. Other objects stand for themselves."""
+    if type(value) in _SCALARS:
+        return value if value == value else "nan"
+    if id(value) in seen or isinstance(value, Tensor):
+        return None
+    seen.add(id(value))
+    if isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(type(value)):
+        value = list(getattr(value, "__dict__", {}).values())
+    elif isinstance(value, dict | list | tuple) and len(value) <= _LONGEST_SETTING:
+        value = list(value.values() if isinstance(value, dict) else value)
+    else:
+        return id(value)
+    return [_setting(item, seen) for item in value]
+
+
+def _captured(function: Any) -> Iterator[Any]:
+    """The values that a function holds, or reads from its module."""
+    if isinstance(function, partial):
+        yield from (*function.args, *function.keywords.values())
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):  # The variable has not been assigned.
+            yield cell.cell_contents
+    if code := getattr(function, "__code__", None):
+        yield from map(function.__globals__.get, code.co_names)
+
+
+@lru_cache(maxsize=64)
+def _direction(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return noise_like(torch.empty(size, dtype=dtype, device=device))
+
+
+def _same(old: list[Tensor], new: list[Tensor], roundings: int) -> bool:
+    return all(map(torch.equal, _joined(old), _joined(new))) or all(
+        agree(a, b, roundings and roundings * torch.finfo(a.dtype).eps)
+        for a, b in zip(old, new, strict=True)
+    )
+
+
+def _joined(vectors: list[Tensor]) -> list[Tensor]:
+    """One vector for each type and device, as every comparison waits for an accelerator."""
+    alike: dict[Any, list[Tensor]] = {}
+    for vector in vectors:
+        alike.setdefault((vector.dtype, vector.device), []).append(vector)
+    return [torch.cat(group) for group in alike.values()]

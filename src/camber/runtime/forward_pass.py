@@ -1,0 +1,133 @@
+"""One forward pass of the model, with what camber learns from watching it."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from camber.autograd.dispatch import Call, Observer, tensors_in
+from camber.objective import batches
+from camber.objective.batches import Batch
+from camber.objective.losses.recognition import Recorder
+from camber.runtime.runner import Run
+from camber.tracing.labels import Axis, Mixed, One
+from camber.tracing.trace import Trace
+
+
+@dataclass(frozen=True)
+class Samples:
+    """A batch, or some of its samples.
+
+    Attributes:
+        count: How many they are, as far as it can be told before the model has run.
+        whole: The batch that they were taken from, if they were.
+    """
+
+    batch: Batch
+    count: int | None
+    whole: Batch = None
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Samples":
+        return cls(batch, batches.count_samples(batch))
+
+    def take(self, index: slice | list[int]) -> "Samples":
+        assert self.count is not None
+        count = len(range(self.count)[index] if isinstance(index, slice) else index)
+        return Samples(batches.take(self.batch, self.count, index), count, self.batch)
+
+    def label(self, copy: Batch, trace: Trace) -> None:
+        """Starts a trace at the tensors of a private copy."""
+        count = trace.samples
+        whole = batches.count_samples(self.whole) or count
+        tables = {id(x) for x in batches.tensors(self.whole) if x.ndim and len(x) % whole}
+        for original, leaf in zip(
+            *(batches.columns(x, count) for x in (self.batch, copy)), strict=True
+        ):
+            if batches.is_ragged(leaf, count):
+                for sample, tensor in enumerate(leaf):
+                    trace.start(tensor, One(sample))
+            elif not isinstance(leaf, Tensor):
+                trace.has_unseen_inputs |= not isinstance(leaf, bool | int | float | str | None)
+            elif leaf.ndim and len(leaf) % count == 0 and id(original) not in tables:
+                trace.start(leaf, Axis(0, len(leaf) // count))
+
+
+class GraphSize(Observer):
+    """Adds up the bytes that a forward pass makes. The graph holds about half of them or more.
+
+    Args:
+        counts: Selects the tensors to count.
+    """
+
+    def __init__(self, counts: Callable[[Tensor], Any] | None = None) -> None:
+        self._counts, self._differentiable, self._largest = counts, 0, 0
+
+    @property
+    def bytes(self) -> int:
+        """A tensor outside the graph counts if it is larger, as a frozen backbone's can be."""
+        return max(self._differentiable, self._largest)
+
+    def after(self, call: Call, result: Any) -> None:
+        if call.operation.is_view or call.operation.written:
+            return
+        made = filter(self._counts, tensors_in(result)) if self._counts else tensors_in(result)
+        size = sum(tensor.nbytes for tensor in made if tensor.layout is torch.strided)
+        self._largest = max(self._largest, size)
+        if torch.is_grad_enabled() and any(tensor.requires_grad for _, tensor in call.operands()):
+            self._differentiable += size
+
+
+@dataclass(frozen=True)
+class ForwardPass:
+    """One run of the model.
+
+    Attributes:
+        run: Its result is the output and the target, or the loss and `None`.
+        known_losses: The calls of known losses, if `forward` computes the loss itself.
+        notes: What `Plan.record` gave.
+    """
+
+    samples: Samples
+    seed: int
+    run: Run[tuple[Any, Any]]
+    size: int
+    trace: Trace | None
+    known_losses: Recorder
+    notes: Any
+
+    def loss_inputs(self) -> list[Tensor]:
+        """The tensors that the loss is a function of."""
+        if (source := self.known_losses.source_of(self.run.result[0])) is not None:
+            return [source[0].output, *source[1]]
+        return batches.tensors(self.run.result)
+
+    def count(self) -> int:
+        """N."""
+        trace, outputs = self.trace, self.run.result[0]
+        if self.samples.whole is not None:
+            return self.samples.count or 1
+        is_confirmed = trace is None or any(trace.label(x) is not None for x in self._outputs())
+        return batches.count_with_outputs(self.samples.batch, outputs, is_confirmed=is_confirmed)
+
+    def _outputs(self) -> Collection[Tensor]:
+        return batches.tensors(self.run.result[0])
+
+    def mixing(self) -> Mixed | None:
+        """Why the trace does not prove that each sample has its own rows in the loss's inputs."""
+        trace = self.trace
+        assert trace is not None
+        if trace.samples != self.count() or all(trace.label(x) is None for x in self._outputs()):
+            return None if self.count() == 1 else Mixed("camber cannot find them among its inputs")
+        labels = [(x, trace.label(x)) for x in self.loss_inputs()]
+        faults = [
+            label
+            if isinstance(label, Mixed)
+            else Mixed("the output's rows are not in sample order")
+            for tensor, label in labels
+            if label is not None and not trace.keeps_rows(tensor)
+        ]
+        faults += [Mixed(trace.doubt)] if trace.doubt and trace.samples > 1 else []
+        return max(faults, key=lambda fault: fault.is_certain, default=None)

@@ -1,0 +1,74 @@
+"""The plan of a job: all that is decided before it sees any data."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from camber.autograd.tensors import summing_dtype
+from camber.base.errors import InvalidArgument
+from camber.objective import parameters
+from camber.objective.batches import Batch
+from camber.objective.objective import Objective
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """What one job needs of its passes over the data.
+
+    Attributes:
+        label: What the progress bar shows.
+        parameters: The chosen parameters, by name.
+        like: An empty tensor of the type and on the device of the results.
+        memory: The bytes that may be held.
+        seed: The key of all random numbers.
+        autocast: The type that the user's code runs under, if any.
+        order: How often the graphs are differentiated. With 0, none is built.
+        per_sample: Whether the job tells samples apart, so that micro-batches must be traced.
+        reads_graph: Whether it reads the graph's nodes, which must then be PyTorch's own.
+        whole_batches: Whether batches may never be split.
+        ordered: Whether all passes must see the samples in one order.
+        record: Gives a context that each forward pass runs in. Its value is kept as `notes`.
+    """
+
+    label: str
+    parameters: dict[str, Tensor]
+    like: Tensor
+    memory: int
+    seed: int
+    autocast: torch.dtype | None
+    order: int = 1
+    per_sample: bool = False
+    reads_graph: bool = True
+    whole_batches: bool = False
+    ordered: bool = False
+    record: Callable[[nn.Module, Batch], AbstractContextManager[Any]] | None = None
+
+    @classmethod
+    def of(cls, objective: Objective, label: str, **options: Any) -> "Plan":
+        """The plan for a job on this objective, in the precision that is in force now."""
+        if not isinstance(objective, Objective):
+            raise InvalidArgument(
+                f"{label} takes a camber.Objective(model, loss, data), "
+                f"not a {type(objective).__name__}."
+            )
+        parameters.require_whole(objective.model)
+        everything: dict[str, Tensor] = dict(objective.model.named_parameters())
+        chosen = parameters.look_up(everything, objective.layout)
+        device = next(iter(everything.values())).device
+        like = torch.empty(
+            0, dtype=summing_dtype({p.dtype for p in chosen.values()}), device=device
+        )
+        memory = objective.budget(device)
+        return cls(label, chosen, like, memory, objective.seed, autocast_dtype(device), **options)
+
+    @property
+    def leaves(self) -> list[Tensor]:
+        return list(self.parameters.values())
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
