@@ -7,7 +7,6 @@ from itertools import accumulate, chain
 import torch
 
 
-
 def seconds(call, device):
     synchronize = torch.get_device_module(device).synchronize
     synchronize()

@@ -126,8 +126,8 @@ def test_without_a_loss_function_the_rest_is_still_measured(reduction, missing):
     def forward(model, batch):
         return F.cross_entropy(model(batch[0]), batch[1], reduction=reduction)
 
-    report = report_on(camber.Objective(model, None, in_batches(x, y), forward=forward))
-    plain = report_on(camber.Objective(model, nn.CrossEntropyLoss(), in_batches(x, y)))
+    report = report_on(camber.Objective(model, None, in_batches(x, y), forward=forward, seed=0))
+    plain = report_on(camber.Objective(model, nn.CrossEntropyLoss(), in_batches(x, y), seed=0))
     assert set(report.unavailable) == missing
     assert report.largest.values == pytest.approx(plain.largest.values)
     assert "loss=None" in page(report)
