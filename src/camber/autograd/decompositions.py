@@ -41,6 +41,14 @@ def as_strided_scatter(
     return result.copy_(torch.where(sources < 0, input, written.to(input.dtype)))
 
 
+def tensor_split(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    """The built-in one reads a tensor of indices without any operation that a trace would see."""
+    for indices in (*args, *kwargs.values()):
+        if isinstance(indices, Tensor):
+            indices.sum().item()
+    return torch.tensor_split(input, *args, **kwargs)
+
+
 def per_axis(setting: Any, axes: int) -> list[int]:
     """A convolution's stride, padding or dilation, of which one value may stand for all axes."""
     values = list(setting) if isinstance(setting, Sequence) else [setting]

@@ -93,10 +93,10 @@ class Call:
         return found
 
     def written(self) -> list[Tensor]:
-        """The tensors that it writes to. Batch norm's schema does not admit to its writes."""
+        """The tensors that it writes to. The schemas of batch norm are wrong about that."""
         names = self.operation.written
-        if self.operation.name in BATCH_NORM_KERNELS and self["training"]:
-            names = ("running_mean", "running_var")
+        if self.operation.name in BATCH_NORM_KERNELS:
+            names = ("running_mean", "running_var") if self["training"] else ()
         return [tensor for name in names for tensor in tensors_in(self[name])]
 
     def draws(self) -> bool:

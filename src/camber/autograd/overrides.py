@@ -63,6 +63,7 @@ _FIRST_ORDER: Overrides = {
     F.multi_margin_loss: decompositions.multi_margin_loss,
     torch._weight_norm: decompositions.weight_norm,
     **_everywhere("as_strided_scatter", decompositions.as_strided_scatter),
+    **dict.fromkeys([torch.tensor_split, Tensor.tensor_split], decompositions.tensor_split),
     **{f: partial(_unfused, f) for f in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)},
 }
 _SECOND_ORDER: Overrides = {

@@ -7,104 +7,120 @@ a rule need not exclude an axis that the operation resizes.
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from camber.autograd.dispatch import BATCH_NORM_KERNELS, Call
 
-AxisRule = Callable[[Call, int, Tensor, int, Tensor], int | None]
-"""(call, position of the operand, operand, its axis, result) -> the result's axis."""
+
+class Query(NamedTuple):
+    """Asks where axis `dim` of `operand`, the argument at `position` of `call`, is in `result`.
+
+    Attributes:
+        varying: The operands of the call that depend on the samples.
+    """
+
+    call: Call
+    position: int
+    operand: Tensor
+    dim: int
+    result: Tensor
+    varying: list[Tensor]
+
+    def is_arange(self, index: Tensor) -> bool:
+        """An index made from the samples may be 0, 1, 2, … by chance, so it never counts."""
+        return not any(index is tensor for tensor in self.varying) and is_counting(index)
 
 
-def _pointwise(call: Call, position: int, operand: Tensor, dim: int, result: Tensor) -> int | None:
-    return dim + result.ndim - operand.ndim
+AxisRule = Callable[[Query], int | None]
 
 
-def _along(call: Call, position: int, operand: Tensor, dim: int, result: Tensor) -> int | None:
+def _pointwise(q: Query) -> int | None:
+    return q.dim + q.result.ndim - q.operand.ndim
+
+
+def _along(q: Query) -> int | None:
     """An operation along the axes that it is given, or along all. It may drop them."""
-    given = call["dims"] if call["dim"] is None else call["dim"]
-    given = [given] if isinstance(given, int) else given or range(operand.ndim)
-    axes = {axis % operand.ndim for axis in given}
-    if dim in axes:
+    given = q.call["dims"] if q.call["dim"] is None else q.call["dim"]
+    given = [given] if isinstance(given, int) else given or range(q.operand.ndim)
+    axes = {axis % q.operand.ndim for axis in given}
+    if q.dim in axes:
         return None
-    return dim - sum(axis < dim for axis in axes) if result.ndim < operand.ndim else dim
+    return q.dim - sum(axis < q.dim for axis in axes) if q.result.ndim < q.operand.ndim else q.dim
 
 
-def _before_last(
-    count: int, call: Call, position: int, operand: Tensor, dim: int, result: Tensor
-) -> int | None:
+def _before_last(count: int, q: Query) -> int | None:
     """An operation on the last `count` axes of its first operand."""
-    return dim if position == 0 and dim < operand.ndim - count else None
+    return q.dim if q.position == 0 and q.dim < q.operand.ndim - count else None
 
 
-def _first_axis(
-    operands: tuple[int, ...], call: Call, position: int, operand: Tensor, dim: int, result: Tensor
-) -> int | None:
-    return 0 if position in operands and dim == 0 else None
+def _first_axis(positions: tuple[int, ...], q: Query) -> int | None:
+    return 0 if q.position in positions and q.dim == 0 else None
 
 
-def _layer_norm(call: Call, position: int, operand: Tensor, dim: int, result: Tensor) -> int | None:
-    return _before_last(len(call["normalized_shape"]), call, position, operand, dim, result)
+def _layer_norm(q: Query) -> int | None:
+    return _before_last(len(q.call["normalized_shape"]), q)
 
 
-def _batch_norm(call: Call, position: int, operand: Tensor, dim: int, result: Tensor) -> int | None:
+def _batch_norm(q: Query) -> int | None:
     """Rows keep their place. In training mode they affect each other, which the trace notes."""
-    return dim if position == 0 and result.ndim == operand.ndim else None
+    return q.dim if q.position == 0 and q.result.ndim == q.operand.ndim else None
 
 
-def _pad(call: Call, position: int, operand: Tensor, dim: int, result: Tensor) -> int | None:
-    from_end = operand.ndim - 1 - dim
-    return None if any(call.args[1][2 * from_end : 2 * from_end + 2]) else dim
+def _pad(q: Query) -> int | None:
+    from_end = q.operand.ndim - 1 - q.dim
+    return None if any(q.call.args[1][2 * from_end : 2 * from_end + 2]) else q.dim
 
 
-def _stack(call: Call, position: int, operand: Tensor, dim: int, result: Tensor) -> int | None:
-    return dim + (call["dim"] % result.ndim <= dim)
+def _stack(q: Query) -> int | None:
+    return q.dim + (q.call["dim"] % q.result.ndim <= q.dim)
 
 
-def _product(
-    equation: str, call: Call, position: int, operand: Tensor, dim: int, result: Tensor
-) -> int | None:
+def _product(equation: str, q: Query) -> int | None:
     """A product in the notation of `einsum`. An operand without letters is broadcast and added."""
     operands, _, output = equation.partition("->")
-    if not (letters := operands.split(",")[position]):
-        return _pointwise(call, position, operand, dim, result)
-    return output.index(letters[dim]) if letters[dim] in output else None
+    if not (letters := operands.split(",")[q.position]):
+        return _pointwise(q)
+    return output.index(letters[q.dim]) if letters[q.dim] in output else None
 
 
-def _distances(call: Call, position: int, operand: Tensor, dim: int, result: Tensor) -> int | None:
-    from_end = operand.ndim - dim
-    return (
-        None if from_end == 1 else result.ndim - (1 if (position, from_end) == (1, 2) else from_end)
-    )
+def _distances(q: Query) -> int | None:
+    """(…, P, D) and (…, R, D) give (…, P, R)."""
+    from_end = q.operand.ndim - q.dim
+    if from_end == 1:
+        return None
+    return q.result.ndim - (1 if (q.position, from_end) == (1, 2) else from_end)
 
 
-def _bilinear(call: Call, position: int, operand: Tensor, dim: int, result: Tensor) -> int | None:
-    return 0 if dim == 0 and 0 not in (*call.args[3 + position], *call["sumdim"]) else None
+def _bilinear(q: Query) -> int | None:
+    return 0 if q.dim == 0 and 0 not in (*q.call.args[3 + q.position], *q.call["sumdim"]) else None
 
 
-def _attention(call: Call, position: int, operand: Tensor, dim: int, result: Tensor) -> int | None:
-    aligned = dim + call.args[0].ndim - operand.ndim  # A mask may have fewer axes.
-    return aligned if aligned < call.args[0].ndim - 2 else None
+def _attention(q: Query) -> int | None:
+    axes = q.call.args[0].ndim
+    aligned = q.dim + axes - q.operand.ndim  # A mask may have fewer axes.
+    return aligned if aligned < axes - 2 else None
 
 
-def _embedding(call: Call, position: int, operand: Tensor, dim: int, result: Tensor) -> int | None:
-    return dim if position == 1 else None
+def _embedding(q: Query) -> int | None:
+    return q.dim if q.position == 1 else None
 
 
-def _index_select(
-    call: Call, position: int, operand: Tensor, dim: int, result: Tensor
-) -> int | None:
-    if position == 0:
-        along = _along(call, position, operand, dim, result)
-        return dim if along is None and is_counting(call["index"]) else along
-    return call["dim"] % result.ndim
+def _index_select(q: Query) -> int | None:
+    if q.position != 0:
+        return q.call["dim"] % q.result.ndim
+    return q.dim if q.is_arange(q.call["index"]) else _along(q)
 
 
-def _index_write(
-    call: Call, position: int, operand: Tensor, dim: int, result: Tensor
-) -> int | None:
-    return None if operand is call["index"] else _along(call, position, operand, dim, result)
+def _index_write(q: Query) -> int | None:
+    return None if q.operand is q.call["index"] else _along(q)
+
+
+def _scatter(q: Query) -> int | None:
+    """A shorter index would write to the first samples only."""
+    return _along(q) if q.call["index"].shape[q.dim :][:1] == (q.operand.shape[q.dim],) else None
 
 
 def _is_mask(index: Tensor) -> bool:
@@ -115,12 +131,11 @@ def is_counting(index: Tensor) -> bool:
     """Whether an index holds 0, 1, 2 and so on."""
     if index.dtype not in (torch.int32, torch.int64):
         return False
-    return torch.equal(
-        index.flatten(), torch.arange(index.numel(), dtype=index.dtype, device=index.device)
-    )
+    counting = torch.arange(index.numel(), dtype=index.dtype, device=index.device)
+    return torch.equal(index.flatten(), counting)
 
 
-def _indexed_layout(call: Call) -> tuple[list[int | None], int]:
+def _indexed_layout(q: Query) -> tuple[list[int | None], int]:
     """For each axis of `tensor[indices]`, the axis of the tensor that it runs along.
 
     An index counts as running along its axis if it is `arange`, as in `x[arange(N), last]`.
@@ -128,9 +143,9 @@ def _indexed_layout(call: Call) -> tuple[list[int | None], int]:
     Returns:
         That list, and the end of the axes that the indices broadcast to.
     """
-    tensor, indexed = call.args[0], dict[int, Tensor]()
+    tensor, indexed = q.call.args[0], dict[int, Tensor]()
     axis = 0
-    for index in call["indices"]:
+    for index in q.call["indices"]:
         count = index.ndim if index is not None and _is_mask(index) else 1
         indexed |= {} if index is None else dict.fromkeys(range(axis, axis + count), index)
         axis += count
@@ -138,7 +153,7 @@ def _indexed_layout(call: Call) -> tuple[list[int | None], int]:
     broadcast: list[int | None] = [None] * width
     for axis, index in indexed.items():
         size = tensor.shape[axis]
-        if index.numel() == size and size in index.shape and is_counting(index):
+        if index.numel() == size and size in index.shape and q.is_arange(index):
             broadcast[width - index.ndim + index.shape.index(size)] = axis
     others: list[int | None] = [axis for axis in range(tensor.ndim) if axis not in indexed]
     is_adjacent = indexed and max(indexed) - min(indexed) == len(indexed) - 1
@@ -146,23 +161,23 @@ def _indexed_layout(call: Call) -> tuple[list[int | None], int]:
     return [*others[:start], *broadcast, *others[start:]], start + width
 
 
-def _index(call: Call, position: int, operand: Tensor, dim: int, result: Tensor) -> int | None:
-    layout, end = _indexed_layout(call)
-    if position == 0:
-        return layout.index(dim) if dim in layout else None
-    return None if _is_mask(operand) else end - operand.ndim + dim
+def _index(q: Query) -> int | None:
+    layout, end = _indexed_layout(q)
+    if q.position == 0:
+        return layout.index(q.dim) if q.dim in layout else None
+    return None if _is_mask(q.operand) else end - q.operand.ndim + q.dim
 
 
-def _index_put(call: Call, position: int, operand: Tensor, dim: int, result: Tensor) -> int | None:
-    first, *others = call["indices"]
-    if first is not None and _is_mask(first) and not others and call["values"].numel() == 1:
-        return dim  # This is `masked_fill`.
-    layout, end = _indexed_layout(call)
-    if position == 0:
-        return dim if dim in layout else None
-    if position == 1:
-        return None if _is_mask(operand) else layout[end - operand.ndim + dim]
-    return layout[dim - operand.ndim] if operand.ndim - dim <= len(layout) else None
+def _index_put(q: Query) -> int | None:
+    first, *others = q.call["indices"]
+    if first is not None and _is_mask(first) and not others and q.call["values"].numel() == 1:
+        return q.dim  # This is `masked_fill`.
+    layout, end = _indexed_layout(q)
+    if q.position == 0:
+        return q.dim if q.dim in layout else None
+    if q.position == 1:
+        return None if _is_mask(q.operand) else layout[end - q.operand.ndim + q.dim]
+    return layout[q.dim - q.operand.ndim] if q.operand.ndim - q.dim <= len(layout) else None
 
 
 def _rules(rule: AxisRule, names: str) -> dict[str, AxisRule]:
@@ -227,7 +242,7 @@ _RULES: dict[str, AxisRule] = {
         _along,
         """
         _fft_c2c _fft_c2r _fft_r2c _log_softmax_backward_data _softmax_backward_data flip gather
-        glu kthvalue roll scatter scatter_add scatter_reduce sort topk
+        glu kthvalue roll sort topk
         """,
     ),
     **_rules(
@@ -253,6 +268,7 @@ _RULES: dict[str, AxisRule] = {
     **_rules(partial(_first_axis, (0, 1, 2)), "_thnn_fused_gru_cell _thnn_fused_lstm_cell"),
     **_rules(_layer_norm, "native_layer_norm _fused_rms_norm"),
     **_rules(_distances, "_cdist_forward _euclidean_dist"),
+    **_rules(_scatter, "scatter scatter_add scatter_reduce"),
     **_rules(_index_write, "index_add index_copy index_fill"),
     **_rules(
         _attention,

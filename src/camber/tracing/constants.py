@@ -1,8 +1,8 @@
 """Shows whether a sample's result depends on its place in the batch, or on the batch's size.
 
-Samples that stay apart may still not be run in micro-batches: `x / len(x)` and `x * arange(N)` keep
-them apart. Such a dependence must enter through a number or a tensor that holds no sample. So those
-are noted, and compared between two runs on different numbers of samples.
+`x / len(x)` and `x * arange(N)` keep the samples apart, and yet give other results in micro-batches.
+Such a dependence must enter through a constant: a number, or a tensor that holds no sample. So the
+constants are noted, and compared between two runs on different numbers of samples.
 """
 
 from typing import Any
@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from camber.autograd.dispatch import Call
+from camber.autograd.dispatch import Call, tensors_in
 from camber.autograd.tensors import storage_id
-from camber.tracing.axis_rules import rule_for
+from camber.tracing.axis_rules import Query, is_counting, rule_for
 from camber.tracing.labels import Axis, Label, One
 from camber.tracing.propagation import Operand
 from camber.tracing.trace import Trace
@@ -38,6 +38,11 @@ class ConstantsTrace(Trace):
         if call.operation.name == "lift_fresh":  # This is `torch.tensor(...)`.
             self._computed.add(storage_id(result))
             self._drawn.discard(storage_id(result))
+        elif call.operation.name == "slice" and call.args[0].numel() and not result.numel():
+            # `x[8:]` holds none of these few samples, but it would hold some of a larger batch.
+            label = self.label(call.args[0])
+            axis = label.dim if isinstance(label, Axis) else 0
+            self.depends_on_place |= label is not None and not result.shape[axis]
 
     def inspect(
         self, call: Call, operands: list[Operand], result: Tensor, label: Label | None
@@ -52,10 +57,17 @@ class ConstantsTrace(Trace):
         self.constants |= {
             repr(x) for x in (*call.args, *call.kwargs.values()) if type(x) in numbers
         }
-        for operand in shared:
-            memory = storage_id(operand.tensor)
-            if memory not in self._drawn and memory is not None:
-                first = self._first_sample(call, operand, result, label)
+        varying = [operand.tensor for operand in operands if operand.label is not None]
+        for position, tensor, _ in shared:
+            memory = storage_id(tensor)
+            if self._indexes_samples(call, tensor):
+                # `x[arange(N), last]` is harmless. But an index that stands alone, or is random,
+                # is a shuffle that has left these few samples in place by chance.
+                is_alone = len(tensors_in(call["indices"])) < 2
+                self.depends_on_place |= is_alone or memory in self._drawn
+            elif memory not in self._drawn and memory is not None:
+                query = Query(call, position, tensor, 0, result, varying)
+                first = self._first_sample(query, label)
                 if memory in self._computed:
                     self._add_checksum(first)
 
@@ -77,27 +89,23 @@ class ConstantsTrace(Trace):
         for members, belongs in ((self._drawn, is_drawn), (self._computed, is_computed)):
             (members.add if belongs else members.discard)(storage_id(result))
 
-    def _first_sample(self, call: Call, operand: Operand, result: Tensor, label: Label) -> Tensor:
+    def _first_sample(self, query: Query, label: Label) -> Tensor:
         """The part of a constant that the first sample meets. The others must meet its equal."""
-        tensor, rule = operand.tensor, rule_for(call)
+        tensor, rule = query.operand, rule_for(query.call)
         if not isinstance(label, Axis) or rule is None:
             return tensor
         for dim, size in enumerate(tensor.shape):
-            is_aligned = size == result.shape[label.dim]
-            if is_aligned and rule(call, operand.position, tensor, dim, result) == label.dim:
+            if size == query.result.shape[label.dim] and rule(query._replace(dim=dim)) == label.dim:
                 by_sample = tensor.unflatten(dim, (-1, self.samples, label.inner))
                 first = by_sample.narrow(dim + 1, 0, 1)
-                if not self._picks_each_sample(call, operand):
-                    self.depends_on_place |= not bool((by_sample == first).all())
+                self.depends_on_place |= not bool((by_sample == first).all())
                 return first
         return tensor
 
-    def _picks_each_sample(self, call: Call, operand: Operand) -> bool:
-        """Whether it is the `arange` in `x[arange(N), last]`, which the rule has checked."""
-        if call.operation.name not in ("index", "index_put") or operand.position != 1:
+    def _indexes_samples(self, call: Call, index: Tensor) -> bool:
+        """Whether the call picks the samples by this index, and finds them in their order."""
+        if call.operation.name not in ("index", "index_put", "index_select"):
             return False
-        label = self.label(call.args[0])
-        indices = call["indices"]
-        return isinstance(label, Axis) and any(
-            x is operand.tensor for x in indices[label.dim :][:1]
-        )
+        label, indices = self.label(call.args[0]), call["indices"]
+        by_axis = dict(enumerate(indices)) if indices else {call["dim"] % call.args[0].ndim: index}
+        return isinstance(label, Axis) and by_axis.get(label.dim) is index and is_counting(index)

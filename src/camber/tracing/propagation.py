@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from camber.autograd.dispatch import Call
-from camber.tracing.axis_rules import INDEXING, REDUCTIONS, rule_for
+from camber.tracing.axis_rules import INDEXING, REDUCTIONS, Query, rule_for
 from camber.tracing.labels import Axis, Label, Mixed, One
 
 
@@ -34,11 +34,11 @@ def propagate(
         return max((_passed_on(name, operand) for operand in mixed), key=lambda m: m.is_certain)
     if name in ("cat", "stack") and (joined := _joined(call, operands, result, samples)):
         return joined
-    found = set()
+    found, varying = set(), [operand.tensor for operand in labelled]
     for position, tensor, label in labelled:
         if not isinstance(label, Axis):
             return Mixed(f"{name} combines one sample with others")
-        dim = rule(call, position, tensor, label.dim, result)
+        dim = rule(Query(call, position, tensor, label.dim, result, varying))
         if dim is None or not 0 <= dim < result.ndim:
             return Mixed(f"{name} runs over the samples", is_certain=name in REDUCTIONS)
         # Whole cycles through the samples may be put one behind the other.

@@ -156,7 +156,7 @@ class Trace(Observer):
         """Notes what an operation on samples means for the whole pass."""
         name = call.operation.name
         is_lost = not labels or isinstance(labels[0], Mixed)
-        if rule_for(call) is None or (name == "index" and is_lost):
+        if not labels or rule_for(call) is None or (name == "index" and is_lost):
             # The result may be a Python number, or have a shape that depends on the values.
             self._note_reading()
         self.is_routed |= is_lost and bool(labels) and (name in INDEXING or rule_for(call) is None)
@@ -193,5 +193,7 @@ class Trace(Observer):
         before = self._memory.get(memory)
         if before is None or before is _UNWRITTEN:
             self._create(tensor, label)
+        elif isinstance(label, Mixed) and tensor.numel():
+            self._memory[memory] = label
         elif label is not None and tensor.numel() and label != self.label(tensor):
-            self._memory[memory] = label if isinstance(label, Mixed) else _OVERWRITTEN
+            self._memory[memory] = _OVERWRITTEN
