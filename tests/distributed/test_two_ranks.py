@@ -3,7 +3,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_two_processes_give_what_one_gives(tmp_path, device):
     command = [sys.executable, "-m", "tests.distributed.worker", str(tmp_path / "rendezvous")]
     options = {

@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import os
 import sys
 from unittest import mock
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import camber
 from tests import zoo
@@ -75,6 +77,15 @@ def results():
     assert_near(camber.Hessian(objectives(problem, (0, 5))[0]).to_dense(), dense)
 
 
+def repeats_of_a_sampler():
+    problem = zoo.make("summed_squared_error")
+    data = TensorDataset(*problem.batch)  # The sampler pads these five samples to six.
+    for shuffle in (False, True):
+        loader = DataLoader(data, 2, sampler=DistributedSampler(data, shuffle=shuffle))
+        sharded = camber.Objective(problem.model, problem.loss, loader, group=dist.group.WORLD)
+        assert_near(flat(camber.collect(sharded, camber.Gradient())), problem.gradient())
+
+
 def optimizers():
     builders = [
         lambda p: camber.optim.DiagNewton(p, curvature="ggn"),
@@ -109,7 +120,12 @@ def failures():
     )
     with pytest.raises(camber.CamberError, match="differ in shape"):
         camber.collect(sharded, camber.Loss())
+    operator = camber.Hessian(objectives(problem, (4, 1))[0])
+    with pytest.raises(camber.CamberError, match="different vectors"):
+        operator @ torch.eye(operator.shape[0]).double()[dist.get_rank()]
     problem.model[0].bias.data += dist.get_rank()
+    with pytest.raises(camber.CamberError, match="different parameter values"):
+        camber.collect(objectives(problem, (4, 1), params="*weight")[0], camber.Gradient())
     with pytest.raises(camber.CamberError, match="different parameter values"):
         camber.collect(objectives(problem, (4, 1))[0], camber.Gradient())
 
@@ -120,8 +136,12 @@ if __name__ == "__main__":
     dist.init_process_group(
         "gloo", f"file://{sys.argv[1]}", timeout, world_size=2, rank=int(sys.argv[2])
     )
-    for check in (results, failures, optimizers):
+    for check in (results, repeats_of_a_sampler, failures, optimizers):
         with tensors_on(sys.argv[3]):
             check()
         print(check.__name__, "agree")
-    dist.destroy_process_group()
+    if dist.get_rank():
+        sys.stdout.flush()
+        os._exit(0)
+    with pytest.raises(camber.CamberError, match="Another rank did not answer"):
+        camber.collect(objectives(zoo.make("summed_squared_error"), (4, 1))[0], camber.Loss())

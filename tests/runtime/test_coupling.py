@@ -1,4 +1,4 @@
-"""Samples that affect each other: found by experiment, never cut, refused or approximated."""
+"""Samples that affect each other: never split, refused or approximated."""
 
 import pytest
 import torch

@@ -1,0 +1,138 @@
+"""A closed form serves a loss only where it is that loss, and no term is too small to count."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import camber
+from tests.reference import Net, Problem, assert_near, classification, flat, mlp
+
+
+def assert_curvature(problem, tolerance=1e-8):
+    objective = problem.objective()
+    assert_near(flat(camber.collect(objective, camber.Gradient())), problem.gradient())
+    assert_near(camber.GGN(objective).to_dense(), problem.ggn, tolerance)
+    diagonal = flat(camber.collect(objective, camber.DiagGGN()))
+    assert_near(diagonal, problem.ggn.diagonal(), tolerance)
+
+
+@pytest.mark.parametrize("weight", [1e-6, 3, 1e6])
+@pytest.mark.parametrize("quantity", [camber.DiagGGN(), camber.DiagHessian()], ids=repr)
+def test_each_of_two_heads_keeps_its_curvature(weight, quantity):
+    def loss(output, target):
+        return F.cross_entropy(output[0], target[0]) + weight * F.mse_loss(output[1], target[1])
+
+    model = Net(lambda s, x: (s.label(x), s.value(x)), label=nn.Linear(4, 200))
+    model.value = nn.Linear(4, 1)
+    x, target = torch.randn(6, 4), (torch.randint(200, (6,)), torch.randn(6, 1))
+    found = camber.collect(camber.Objective(model, loss, (x, target)), quantity)
+    p = model.label(x).softmax(1).detach()
+    assert_near(found["label.weight"], (p * (1 - p)).T @ x**2 / 6, 1e-4)
+    assert_near(found["value.weight"], 2 * weight * x.square().mean(0, keepdim=True), 1e-4)
+
+
+def test_a_target_made_from_the_output_is_not_held_constant():
+    problem = Problem(mlp(), lambda z, _: F.cross_entropy(z, z.softmax(1)), classification())
+    assert_curvature(problem)
+
+
+def test_a_target_that_the_model_computes_counts_as_an_output():
+    def forward(model, batch):
+        return model(batch[0]), model(batch[0].flip(1))
+
+    problem = Problem(nn.Linear(4, 3).double(), nn.MSELoss(), classification(), forward)
+    # The model is linear, so its GGN is its Hessian.
+    assert_near(camber.GGN(problem.objective()).to_dense(), problem.hessian, 1e-6)
+
+
+@pytest.mark.parametrize("function", [F.l1_loss, F.mse_loss, F.huber_loss])
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_functional_loss_keeps_its_weight(function, reduction):
+    def loss(output, target):
+        return function(output, target[0], weight=target[1], reduction=reduction)
+
+    x, y, weight = torch.randn(6, 4).double(), *torch.rand(2, 6, 3).double()
+    assert_curvature(Problem(mlp(), loss, (x, (y, weight))))
+
+
+@pytest.mark.parametrize("logit", [-20.0, -23.0, -26.0])
+def test_binary_cross_entropy_at_a_tiny_probability(logit):
+    model = nn.Sequential(nn.Linear(1, 2), nn.Softmax(1))
+    nn.init.zeros_(model[0].weight)
+    model[0].bias.data = torch.tensor([0.0, logit])
+    batch = torch.zeros(2, 1), torch.ones(2)
+    objective = camber.Objective(
+        model, nn.BCELoss(), batch, forward=lambda m, b: (m(b[0])[:, 1], b[1])
+    )
+    # The slope of p is p(1 - p), the loss's curvature is 1 / p², and p is almost 0.
+    found = camber.collect(objective, camber.DiagGGN())["0.bias"]
+    assert float(found[1]) == pytest.approx(1, abs=1e-3)
+
+
+def test_a_parameter_that_only_the_loss_reads():
+    def loss(mean, y):
+        return (0.5 * ((y - mean) / model.log_std.exp()) ** 2 + model.log_std).mean()
+
+    model = Net(lambda s, x: s.mean(x), mean=nn.Linear(4, 1), log_std=torch.zeros(1)).double()
+    problem = Problem(model, loss, (torch.randn(9, 4).double(), torch.randn(9, 1).double()))
+    # The model is linear, so its GGN is its Hessian.
+    assert_near(camber.GGN(problem.objective()).to_dense(), problem.hessian, 1e-6)
+    for quantity in (camber.DiagGGN(), camber.KFLR(), camber.SqrtGGN()):
+        with pytest.raises(camber.CamberError, match="loss"):
+            camber.collect(problem.objective(), quantity)
+
+
+def test_a_loss_that_differentiates_the_output_in_the_input():
+    def forward(model, batch):
+        x = batch[0].detach().requires_grad_()
+        return model(x), x
+
+    def residual(u, x):
+        return (torch.autograd.grad(u.sum(), x, create_graph=True)[0] - x.cos()).square().mean()
+
+    problem = Problem(mlp(outputs=1), residual, classification(), forward)
+    assert_near(flat(camber.collect(problem.objective(), camber.Gradient())), problem.gradient())
+    assert_near(camber.Hessian(problem.objective()).to_dense(), problem.hessian, 1e-6)
+
+
+def test_a_logistic_loss_written_with_logaddexp_at_large_logits():
+    model, x = nn.Linear(1, 1, bias=False), torch.tensor([[100.0], [-100.0], [0.5]])
+    nn.init.ones_(model.weight)
+    objective = camber.Objective(
+        model, lambda f, y: torch.logaddexp(torch.zeros_like(f), -y * f).mean(), (x, x**0)
+    )
+    expected = (x**2 * x.sigmoid() * (-x).sigmoid()).mean()
+    assert_near(camber.Hessian(objective).to_dense()[0, 0], expected, 1e-5)
+
+
+@pytest.fixture
+def transformers():
+    return pytest.importorskip("transformers")
+
+
+@pytest.mark.slow
+def test_the_causal_loss_is_refused_where_labels_are_not_shifted(transformers):
+    sizes = {"vocab_size": 17, "d_model": 8, "decoder_attention_heads": 2, "decoder_ffn_dim": 8}
+    model = transformers.BartForCausalLM(transformers.BartConfig(decoder_layers=1, **sizes)).eval()
+    tokens = torch.randint(3, 17, (2, 5))
+    batch = {"input_ids": tokens, "labels": tokens}
+    objective = camber.Objective(model, camber.CausalLMLoss(), batch)
+    with pytest.raises(camber.CamberError, match="shift"):
+        camber.collect(objective, camber.Loss())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("classes", [3, 5])
+def test_cross_entropy_on_a_token_classifier(transformers, classes):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.BertConfig(
+        vocab_size=17, num_hidden_layers=1, num_labels=classes, **sizes
+    )
+    model, tokens = (
+        transformers.BertForTokenClassification(config).eval(),
+        torch.randint(17, (2, 5)),
+    )
+    batch = {"input_ids": tokens, "labels": tokens % classes}
+    found = camber.collect(camber.Objective(model, nn.CrossEntropyLoss(), batch), camber.Loss())
+    assert_near(found, model(**batch).loss.detach(), 1e-5)

@@ -1,0 +1,122 @@
+"""What a forward pass writes takes effect within that pass, and nowhere else."""
+
+import copy
+import io
+import signal
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import camber
+from tests.reference import Net, Problem, assert_near, classification, flat, mlp
+
+CROSS_ENTROPY = nn.CrossEntropyLoss()
+
+
+def moving_teacher(self, x):
+    with torch.no_grad():
+        self.teacher.lerp_(self.body[0].weight[:3], 0.5)
+    return self.body(x) + x @ self.teacher.detach().T
+
+
+def initialised_from_data(self, x):
+    if not self.is_initialised:
+        self.teacher.data.copy_(x[:3].abs())
+        self.is_initialised = True
+    return self.body(x) * (x @ self.teacher.T)
+
+
+def running_attribute(self, x):
+    return self.body(x * self.total.add_(1))
+
+
+def running_array(self, x):
+    self.array += 1
+    return self.body(x * float(self.array[0]))
+
+
+@pytest.mark.parametrize(
+    "run", [moving_teacher, initialised_from_data, running_attribute, running_array]
+)
+def test_each_pass_starts_from_the_callers_model(run):
+    model = Net(run, body=mlp(), teacher=torch.randn(3, 4), is_initialised=False).double()
+    model.total, model.array = torch.zeros(()), np.zeros(1)
+    batch, before = classification(), copy.deepcopy(model)
+    expected = Problem(copy.deepcopy(model), CROSS_ENTROPY, batch).gradient()
+    objective = camber.Objective(model, CROSS_ENTROPY, batch, coupled="approximate")
+    for _ in range(2):
+        assert_near(flat(camber.collect(objective, camber.Gradient())), expected)
+        camber.collect(objective, camber.Variance())
+        camber.eigh(camber.GGN(objective))
+    assert all(map(torch.equal, model.parameters(), before.parameters()))
+    assert (model.total, model.array[0], model.is_initialised) == (0, 0, False)
+
+
+def test_a_batch_object_and_its_arrays_are_left_as_they_were():
+    @dataclass
+    class Graph:
+        x: torch.Tensor
+        offsets: np.ndarray
+        y: torch.Tensor
+
+    def forward(model, graph):
+        graph.offsets += 1
+        graph.x = model(graph.x + graph.x.new_tensor(graph.offsets))
+        return graph.x, graph.y
+
+    model, (x, y) = mlp(outputs=4), classification()
+    graph = Graph(x, np.zeros((7, 4)), y)
+    objective = camber.Objective(model, CROSS_ENTROPY, [graph], forward=forward)
+    for _ in range(2):
+        assert_near(camber.collect(objective, camber.Loss()), CROSS_ENTROPY(model(x + 1), y))
+    assert graph.x is x
+    assert not graph.offsets.any()
+
+
+def test_an_operator_follows_a_plain_attribute():
+    model = Net(lambda s, x: s.body(x) / s.temperature, body=mlp(), temperature=1.0)
+    problem = Problem(model, CROSS_ENTROPY, classification())
+    operator = camber.GGN(problem.objective())
+    operator.to_dense()
+    model.temperature = 3.0
+    assert_near(operator.to_dense(), problem.ggn)
+
+
+def test_a_saved_result_holds_nothing_of_an_earlier_call():
+    model = nn.Linear(256, 128, bias=False)
+
+    def gradients(samples):
+        data = torch.utils.data.TensorDataset(
+            torch.randn(samples, 256), torch.zeros(samples).long()
+        )
+        objective = camber.Objective(model, CROSS_ENTROPY, torch.utils.data.DataLoader(data, 16))
+        return camber.collect(objective, camber.SampleGradients())["weight"]
+
+    gradients(64)
+    result, file = gradients(40), io.BytesIO()
+    torch.save(result, file)
+    assert file.tell() < 1.01 * result.nbytes
+
+
+@pytest.mark.parametrize("call", range(1, 5))
+def test_ctrl_c_leaves_the_model_and_pytorch_as_they_were(call):
+    calls = []
+
+    def run(self, x):
+        hidden = self.norm(x)
+        calls.append(None)
+        if len(calls) == call:
+            signal.raise_signal(signal.SIGINT)
+        return self.body(hidden)
+
+    model = Net(run, norm=nn.BatchNorm1d(4), body=mlp()).double()
+    objective = Problem(model, CROSS_ENTROPY, classification(8)).objective(2, 2, 2, 2)
+    with pytest.raises(KeyboardInterrupt):
+        camber.collect(objective, camber.Gradient())
+    assert len(calls) == call
+    assert not model.norm.running_mean.any()
+    assert not torch.overrides.has_torch_function((torch.ones(1, device="cpu"),))
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
