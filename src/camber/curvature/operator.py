@@ -198,11 +198,9 @@ class CurvatureOperator(ObjectiveOperator):
         return block
 
     def _minibatches(self) -> Iterator[Operator]:
-        graphs, objective, plan = (
-            self._graphs,
-            self._graphs.passes.objective,
-            self._graphs.passes.plan,
-        )
+        graphs = self._graphs
+        objective = self._graphs.passes.objective
+        plan = self._graphs.passes.plan
         if objective.group is not None:
             raise CamberError("The mini-batch mode runs in one process. Use minibatch=False.")
         if not graphs.counts.samples:

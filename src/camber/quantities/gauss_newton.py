@@ -99,10 +99,8 @@ class SquareRootReducer(Reducer):
     def begin(self, micro_batch: MicroBatch, capture: Callable[[], Capture]) -> Collection[str]:
         assert self.source is not None
         job, count = self.job, max(self.source.count(micro_batch), 1)
-        self._columns, self._samples = (
-            max(self._columns, count),
-            self._samples + micro_batch.samples,
-        )
+        self._columns = max(self._columns, count)
+        self._samples = self._samples + micro_batch.samples
         samples = max(job.expected_samples or 0, self._samples)
         job.require_fit(
             f"SqrtGGN with {self._columns:,} columns for {samples:,} samples",

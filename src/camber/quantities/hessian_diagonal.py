@@ -116,12 +116,10 @@ class _Products:
     def __init__(
         self, reducer: HessianDiagonalReducer, micro_batch: MicroBatch, capture: Capture | None
     ) -> None:
-        self.reducer, self.micro_batch, self.capture, self.job = (
-            reducer,
-            micro_batch,
-            capture,
-            reducer.job,
-        )
+        self.reducer = reducer
+        self.micro_batch = micro_batch
+        self.capture = capture
+        self.job = reducer.job
         self.root, self.cotangent = micro_batch.loss.start(differentiable=True)
         each = 4 * max(micro_batch.graph_bytes // 2, micro_batch.loss.output.nbytes)
         self.step = max(min(min(2**27, self.job.workspace.memory // 4) // each, 512), 1)
@@ -172,17 +170,13 @@ class _Products:
     def _by_outputs(self, name: str, step: Direct) -> None:
         """diag[o, i] = Σₜₛ aₜᵢ H[(t, o), (s, o)] aₛᵢ, for the Hessian H in the map's output."""
         assert self.capture is not None
-        edge, axes, per_sample = (
-            GradientEdge(step.node, 0),
-            step.use.row_axes,
-            self.reducer.per_sample,
-        )
+        edge = GradientEdge(step.node, 0)
+        axes = step.use.row_axes
+        per_sample = self.reducer.per_sample
         if (gradient := self._gradient(edge)) is None:
             return
-        use, products = (
-            self.capture.factor_use(step, gradient.detach()),
-            self._products(gradient, edge),
-        )
+        use = self.capture.factor_use(step, gradient.detach())
+        products = self._products(gradient, edge)
         samples, positions, groups, outputs = use.cotangents.shape
         # The flat position in the map's output of each (channel, position, sample).
         places = torch.arange(gradient.numel(), device=self.job.like.device).view(gradient.shape)
@@ -222,10 +216,8 @@ class _Products:
     def _by_entries_and_rows(self, name: str, step: Direct) -> None:
         """A product reaches the parameter through its one use, whose rule splits it by sample."""
         assert self.capture is not None
-        leaf, rows = (
-            self.job.parameters[name],
-            self.reducer.rows[name].view(self.micro_batch.samples, -1),
-        )
+        leaf = self.job.parameters[name]
+        rows = self.reducer.rows[name].view(self.micro_batch.samples, -1)
         if (gradient := self._gradient(leaf)) is None:
             return
         products = self._products(gradient, GradientEdge(step.node, 0))

@@ -52,12 +52,10 @@ class _Probe:
 
     def __init__(self, evaluator: Evaluator, forward: ForwardPass, samples: Samples) -> None:
         assert samples.count is not None
-        self.evaluator, self.forward, self.samples, self.count = (
-            evaluator,
-            forward,
-            samples,
-            samples.count,
-        )
+        self.evaluator = evaluator
+        self.forward = forward
+        self.samples = samples
+        self.count = samples.count
         self.original = evaluator.forward(samples, forward.seed, order=0, is_probe=True)
 
     def passes(self) -> bool:

@@ -46,11 +46,9 @@ class DerivativeChecks:
 
     def hessian(self, micro_batch: MicroBatch, gradient: GradientGraph | None = None) -> None:
         """Refuses a wrong second derivative. It uses the graph of the `gradient`, if given."""
-        loss, parameters, graph = (
-            micro_batch.loss,
-            self.plan.parameters,
-            self.custom_functions(micro_batch),
-        )
+        loss = micro_batch.loss
+        parameters = self.plan.parameters
+        graph = self.custom_functions(micro_batch)
         # The custom functions that are camber's own have tests.
         suspects = untrusted(
             node for node in graph if is_custom(node) or "custom" not in kind(node)

@@ -183,10 +183,8 @@ class GeneralLoss(BlockLoss):
             rows, uniform(rows.shape, rows, torch.Generator().manual_seed(0)), 1 / 16
         )
         is_equal = (others == rows).all(1, keepdim=True) & rows.isfinite()
-        changed, before = (
-            torch.where(is_equal, nudged, others).view(self.leaf.shape),
-            self.gradient(),
-        )
+        changed = torch.where(is_equal, nudged, others).view(self.leaf.shape)
+        before = self.gradient()
         for subset in separating_subsets(self.samples):
             is_kept = self.spread(subset)
             leaf = torch.where(is_kept, self.leaf.detach(), changed).requires_grad_()
