@@ -6,15 +6,21 @@ from contextlib import ExitStack
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from camber.autograd.graph import Consumers, Node, downstream
-from camber.autograd.hooks import OwnHook
+from camber.autograd.graph import Consumers, Node, downstream, outputs
+from camber.autograd.hooks import OwnHook, has_node_hook, has_tensor_hook
 from camber.autograd.vjp import vjp
 
 Visit = Callable[[Node, Tensor | None], None]
 
 
 def visit_cotangents(
-    output: Tensor, cotangent: Tensor, nodes: Collection[Node], consumers: Consumers, visit: Visit
+    output: Tensor,
+    cotangent: Tensor,
+    nodes: Collection[Node],
+    consumers: Consumers,
+    visit: Visit,
+    *,
+    create_graph: bool = False,
 ) -> None:
     """Calls `visit` with each node and the cotangent of its first output, after any hooks there.
 
@@ -31,6 +37,13 @@ def visit_cotangents(
         for node in nodes:
             if node in passed:
                 stack.callback(node.register_prehook(OwnHook(on_the_way, node)).remove)
-        found = vjp([output], [GradientEdge(node, 0) for node in ends], [cotangent])
+        edges = [GradientEdge(node, 0) for node in ends]
+        found = vjp([output], edges, [cotangent], create_graph=create_graph)
     while ends:
         visit(ends.pop(), found.pop())
+
+
+def is_hooked(node: Node) -> bool:
+    """Whether a hook of the user's sees the gradients of the node, or of one of its outputs."""
+    edges = (GradientEdge(node, index) for index in range(len(outputs(node))))
+    return has_node_hook(node) or any(map(has_tensor_hook, edges))

@@ -1,6 +1,6 @@
 """Turns a cotangent of the output into per-sample gradients."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from camber.autograd.graph import Node, output_shape, outputs, run_node
 from camber.autograd.tensors import versions
 from camber.autograd.trusted import untrusted
-from camber.autograd.vjp import BatchedVjp, refuse_writes, vmap
+from camber.autograd.vjp import BatchedVjp, gradients, refuse_writes, vmap
 from camber.capture.backward import visit_cotangents
 from camber.capture.ownership import rows_first
 from camber.capture.routes import Direct, Route, Router, Through, direct_uses
@@ -84,8 +84,8 @@ class Capture:
         def finish(layer: _Layer) -> None:
             found = _Cotangents(reached.pop(layer))
             uses = {name: self._factor(route, found) for name, route in layer.routes.items()}
-            if gradients := {n: self._gradient(n, own, wanted) for n, own in uses.items() if own}:
-                deliver(gradients)
+            if ready := {n: self._gradient(n, own, wanted) for n, own in uses.items() if own}:
+                deliver(ready)
 
         def visit(node: Node, found: Tensor | None) -> None:
             if found is not None and is_guarded:
@@ -106,6 +106,32 @@ class Capture:
             if slow := [name for name in self.router.slow if name in names]:
                 uses = self._by_backward_passes(cotangent, slow)
                 deliver({name: self._gradient(name, [uses[name]], wanted) for name in slow})
+
+    def with_graph(self, cotangent: Tensor) -> Gradients:
+        """The gradients of all parameters, such that autograd can differentiate them.
+
+        A parameter that `needs_own_passes` takes a backward pass for each sample.
+        """
+        slow = [name for name in self.parameters if self.needs_own_passes(name)]
+        routes = {name: route for name, route in self.router.routes.items() if name not in slow}
+        nodes = {step.node for route in routes.values() for step in route}
+        loss, found = self.micro_batch.loss, _Cotangents({})
+        note = found.reached.__setitem__
+        visit_cotangents(
+            loss.output, cotangent, nodes, self.router.consumers, note, create_graph=True
+        )
+        uses = {name: self._factor(route, found) for name, route in routes.items()}
+        leaves = [self.parameters[name] for name in slow]
+        masks = loss.spread(torch.eye(loss.samples, dtype=torch.bool)) if slow else ()
+        rows = [gradients([loss.output], leaves, [cotangent * m], create_graph=True) for m in masks]
+        for name, *own in zip(slow, *rows, strict=True):
+            stacked = torch.stack(own).to(self.workspace.like)
+            uses[name] = [Dense(StridedView.whole(stacked.shape[1:]), self.workspace, stacked)]
+        return {name: self._gradient(name, own, ()) for name, own in uses.items() if own}
+
+    def needs_own_passes(self, name: str) -> bool:
+        """Whether the parameter has a use to which no built-in rule applies directly."""
+        return name in self.router.slow or _runs_backward(self.router.routes.get(name, []))
 
     def _layers_of(self, names: frozenset[str]) -> list[_Layer]:
         if names not in self._layers:
@@ -169,10 +195,8 @@ class Capture:
         return {n: OnDemand(views[n], self.workspace, partial(one, leaves[n])) for n in names}
 
     def _by_sample(self, cotangent: Tensor, leaves: list[Tensor], samples: slice) -> list[Tensor]:
-        loss, every = (
-            self.micro_batch.loss,
-            torch.arange(self.micro_batch.samples, device=cotangent.device),
-        )
+        loss = self.micro_batch.loss
+        every = torch.arange(loss.samples, device=cotangent.device)
         chosen = every[samples]
         results = [self.workspace.like.new_zeros(len(chosen), *leaf.shape) for leaf in leaves]
         backward = BatchedVjp(loss.output, leaves, may_have_hooks=self.micro_batch.may_have_hooks)
@@ -218,9 +242,12 @@ def _into_layers(routes: dict[str, Route]) -> list[_Layer]:
 
 
 def _layer(routes: dict[str, Route]) -> _Layer:
-    steps: Iterable[Direct | Through] = [step for route in routes.values() for step in route]
     nodes = {step.node for route in routes.values() for step in direct_uses(route)}
-    return _Layer(routes, nodes, any(isinstance(s, Through) or s.use.is_custom for s in steps))
+    return _Layer(routes, nodes, any(map(_runs_backward, routes.values())))
+
+
+def _runs_backward(route: Route) -> bool:
+    return any(isinstance(step, Through) or step.use.is_custom for step in route)
 
 
 def _run_by_sample(step: Through, shared: SampleGradient, samples: slice) -> Tensor:

@@ -25,7 +25,7 @@ from camber.autograd.graph import (
 )
 from camber.autograd.hooks import OwnHook
 from camber.autograd.tensors import noise_like
-from camber.capture.backward import visit_cotangents
+from camber.capture.backward import is_hooked, visit_cotangents
 from camber.runtime.micro_batch import MicroBatch
 from camber.tracing.codes import separating_subsets
 from camber.tracing.labels import Axis, One
@@ -77,14 +77,15 @@ class Ownership:
     """The owners of rows in one graph. `None` stands for rows that serve several samples."""
 
     def __init__(self, micro_batch: MicroBatch, consumers: Consumers) -> None:
-        self._micro_batch, self._consumers, self._samples = (
-            micro_batch,
-            consumers,
-            micro_batch.samples,
-        )
-        # A trace shows the forward pass. The user's code in the backward pass may still mix rows.
-        is_plain = not (micro_batch.may_have_hooks or any(map(is_custom, micro_batch.graph)))
-        self._labels = micro_batch.labels if is_plain else None
+        self._micro_batch, self._consumers = micro_batch, consumers
+        self._samples, self._labels = micro_batch.samples, micro_batch.labels
+        # Labels describe the forward pass. The user's code in the backward pass may still mix rows.
+        inner = [node for node, inputs in micro_batch.graph.items() if inputs]
+        if self._labels is not None and (
+            any(map(is_custom, inner))
+            or (micro_batch.may_have_hooks and any(map(is_hooked, inner)))
+        ):
+            self._labels = None
         self._probed: dict[Rows, RowOwners | None] = {}
         self._questions: dict[Rows, None] = {}
         self._by_sample: set[Node] = set()

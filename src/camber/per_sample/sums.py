@@ -37,14 +37,14 @@ def squared_norms(rows: Tensor) -> Tensor:
     if order := _memory_order(rows):
         rows = rows.permute(order)
         if not rows.is_contiguous():
-            return torch.linalg.vector_norm(rows, dim=-1).square_().flatten(1).sum(1)
+            return torch.linalg.vector_norm(rows, dim=-1).square().flatten(1).sum(1)
     rows = rows if rows.ndim == 2 else rows.reshape(len(rows), -1)
     if rows.shape[1] <= 1024 or not rows.is_cpu:  # An accelerator sums in a tree anyway.
-        return torch.linalg.vector_norm(rows, dim=1).square_()
+        return torch.linalg.vector_norm(rows, dim=1).square()
     width = math.gcd(rows.shape[1], 1024)
     if width < 64:
         return rows.square().sum(1)
-    return torch.linalg.vector_norm(rows.reshape(len(rows), -1, width), dim=2).square_().sum(1)
+    return torch.linalg.vector_norm(rows.reshape(len(rows), -1, width), dim=2).square().sum(1)
 
 
 def summed_rows(rows: Tensor, into: Tensor | None = None) -> Tensor:

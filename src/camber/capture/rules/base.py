@@ -38,7 +38,7 @@ class Sorter:
 
     def __call__(self, tensor: Tensor, axes: int = 1) -> Tensor:
         """A tensor whose first `axes` axes run over the rows, as (N, T, …) in its own type."""
-        tensor = (tensor if tensor.layout == torch.strided else tensor.to_dense()).detach()
+        tensor = tensor.to_dense() if torch.is_grad_enabled() else tensor.to_dense().detach()
         if self.owners is not None:
             return self.owners.by_sample(tensor, axes)
         rows = tensor.reshape(-1, *tensor.shape[axes:])

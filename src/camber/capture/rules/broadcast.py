@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -39,7 +40,7 @@ class Broadcast(Use):
             rows = rows_first(derivative.to(cotangent.device).expand(self._shape), self.row_axes)
             by_sample = sort.widened(rows, len(self.row_axes))
             # A normalised input has been computed just now, and may be overwritten.
-            is_fresh = self.label.endswith("norm")
+            is_fresh = self.label.endswith("norm") and not torch.is_grad_enabled()
             terms = by_sample.mul_(cotangent) if is_fresh else by_sample * cotangent
             return Dense(self._view, sort.workspace, terms.sum(1))
         if derivative == 1 and self.label == "shift" and cotangent.ndim <= 3:
@@ -74,17 +75,29 @@ def _wide(node: Node, name: str) -> Tensor:
     return widened(value) if isinstance(value, Tensor) else value
 
 
+def _normalised(input: Tensor, mean: Tensor | None, scale: Tensor) -> Tensor:
+    """(input − mean) · scale, for the statistics that a norm has saved. RMSNorm has no mean."""
+    if not torch.is_grad_enabled():
+        return input * scale if mean is None else (input - mean).mul_(scale)
+    # Autograd takes saved statistics for constants, so they are computed again. `scale` gives eps.
+    count = input.numel() // scale.numel()
+    centred = input if mean is None else input - input.sum_to_size(scale.shape) / count
+    variance = centred.square().sum_to_size(scale.shape) / count
+    return centred * (variance - variance.detach() + scale**-2).rsqrt()
+
+
 def _layer_normalised(node: Node) -> Tensor:
-    return (_wide(node, "input") - saved(node, "result1")).mul_(saved(node, "result2"))
+    return _normalised(_wide(node, "input"), saved(node, "result1"), saved(node, "result2"))
+
+
+def _rms_normalised(node: Node) -> Tensor:
+    return _normalised(_wide(node, "input"), None, saved(node, "result1"))
 
 
 def _group_normalised(node: Node) -> Tensor:
-    images = _wide(node, "input")
-    mean, scale = (
-        _on_channels(x.repeat_interleave(images.shape[1] // x.shape[1], 1), images.ndim)
-        for x in (saved(node, "result1"), saved(node, "result2"))
-    )
-    return (images - mean).mul_(scale)
+    groups = _wide(node, "input").unflatten(1, (saved(node, "result1").shape[1], -1))
+    mean, scale = (_on_channels(saved(node, name), groups.ndim) for name in ("result1", "result2"))
+    return _normalised(groups, mean, scale).flatten(1, 2)
 
 
 def _batch_normalised(node: Node) -> Tensor:
@@ -94,7 +107,7 @@ def _batch_normalised(node: Node) -> Tensor:
         mean, variance = (saved(node, name).to(images) for name in ("running_mean", "running_var"))
         return F.batch_norm(images, mean, variance, eps=eps)
     mean, scale = (_on_channels(saved(node, name), images.ndim) for name in ("result1", "result2"))
-    return (images - mean).mul_(scale)
+    return _normalised(images, mean, scale)
 
 
 def _in_divisor(node: Node) -> Tensor:
@@ -126,9 +139,7 @@ RULES.update(
         ("PreluKernel", 1): partial(_scale, lambda node: saved(node, "self").clamp(max=0)),
         ("NativeLayerNorm", 1): lambda node, x: Broadcast("layer norm", node, x, _layer_normalised),
         ("NativeLayerNorm", 2): lambda node, x: Broadcast("layer norm", node, x),
-        ("FusedRmsNorm", 1): partial(
-            _scale, lambda node: _wide(node, "input") * saved(node, "result1")
-        ),
+        ("FusedRmsNorm", 1): partial(_scale, _rms_normalised),
         ("NativeGroupNorm", 1): partial(_by_channel, "group norm", _group_normalised),
         ("NativeGroupNorm", 2): partial(_by_channel, "group norm", None),
         **{
