@@ -93,6 +93,96 @@ def test_a_subclass_with_its_own_gradient(problem, criterion):
         operator.apply(v)
 
 
+class Underscored(HVPOperator):
+    twice, _prepare_grad = True, OwnGradient.prepare_grad
+
+
+class Damped(HVPOperator):
+    def _apply_batch(self, vec):
+        return super()._apply_batch(vec) + 3 * vec
+
+
+class OwnProduct(HVPOperator):
+    def _apply_batch(self, vec):
+        self._zero_grad()
+        x, y = next(self.dataloader_iter)
+        loss = self.criterion(self.model(x), y)
+        slopes = torch.autograd.grad(loss, self.model.parameters(), create_graph=True)
+        flat = torch.cat([g.flatten() for g in slopes])
+        return torch.cat(
+            [g.flatten() for g in torch.autograd.grad(flat, self.model.parameters(), vec)]
+        )
+
+
+class Negated(HVPOperator):
+    def _apply_full(self, vec):
+        return -super()._apply_full(vec)
+
+
+class BothHooks(Damped):
+    def _prepare_grad(self):
+        return 2 * super()._prepare_grad()
+
+
+def squared_sum(z, y):
+    return (z[:, 0] - y).square().sum()
+
+
+def root_mean_square(z, y):
+    return F.mse_loss(z[:, 0], y.to(z)).sqrt()
+
+
+def mean_over_batches(model, loader, criterion):
+    return sum(dense(model, x, y, criterion) for x, y in loader) / len(loader)
+
+
+@pytest.mark.parametrize("criterion", [F.cross_entropy, squared_sum, root_mean_square])
+def test_every_hook_of_the_original(problem, criterion):
+    model, x, y, loader = problem
+    v = torch.randn(31)
+
+    def product(loss):
+        is_mean = criterion is F.cross_entropy
+        return (dense(model, x, y, loss) if is_mean else mean_over_batches(model, loader, loss)) @ v
+
+    plain = product(criterion)
+    expected = {
+        Underscored: product(lambda z, y: criterion(2 * z, y)),
+        Damped: plain + 3 * v,
+        OwnProduct: plain,
+        Negated: -plain,
+        BothHooks: 2 * plain + 3 * v,
+    }
+    for cls, value in expected.items():
+        close(cls(model, loader, criterion).apply(v), value, 1e-5)
+    first = dense(model, x[:8], y[:8], criterion) @ v
+    close(Damped(model, loader, criterion, full_dataset=False).apply(v), first + 3 * v, 1e-5)
+
+
+def test_hooks_that_are_assigned(problem, monkeypatch):
+    model, x, y, loader = problem
+    operator, v, calls = HVPOperator(model, loader, F.cross_entropy), torch.randn(31), []
+    operator._zero_grad = lambda: calls.append(None)
+    close(operator.apply(v), dense(model, x, y) @ v, 1e-5)
+    assert len(calls) == 2 * len(loader)
+    monkeypatch.setattr(HVPOperator, "_apply_batch", lambda self, vec: 2 * vec)
+    close(operator.apply(v), 2 * v, 1e-6)
+
+
+@pytest.mark.parametrize("name", ["root", "penalised sum", "maximum", "one entry"])
+def test_any_criterion_is_averaged_over_the_batches(problem, name):
+    model, _, _, loader = problem
+    criterion = {
+        "root": root_mean_square,
+        "penalised sum": lambda z, y: squared_sum(z, y) + model[0].weight.pow(4).sum(),
+        "maximum": lambda z, y: F.cross_entropy(z, y, reduction="none").max(),
+        "one entry": lambda z, y: z[:, :1].logsumexp(0),
+    }[name]
+    operator, v = HVPOperator(model, loader, criterion, max_samples=5), torch.randn(31)
+    for _ in range(2):
+        close(operator.apply(v), mean_over_batches(model, loader, criterion) @ v, 1e-5)
+
+
 SPECTRUM = torch.tensor([5, 3, -8, 1, 0.5, -0.25, 2, -2.5, 1.5, -1.25])
 
 

@@ -31,7 +31,7 @@ def lanczos(
         which: The largest or the smallest magnitudes, `"LM"` or `"SM"`; the largest or the
             smallest values, `"LA"` or `"SA"`; or `"BE"`, half from each end.
         max_steps: Restarts, of 8 (k + 2) products each. It warns if they do not suffice.
-        tol: The goal for ‖Av − λv‖ / ‖A‖, as far as the precision allows.
+        tol: The goal for ‖Av − λv‖ / |λ| of each pair, as far as the precision allows.
         num_lanczos_vectors: The size of the basis, if it exceeds 2 k + 20.
         init_vec: A vector to start from.
         use_gpu: Keep the vectors on a GPU, if there is one.

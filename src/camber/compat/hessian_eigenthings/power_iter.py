@@ -29,7 +29,7 @@ def power_iteration(
     Args:
         operator: An object with `size` and `apply`.
         steps: It takes at most 3 × `steps` products.
-        error_threshold: The goal for ‖Av − λv‖ / ‖A‖.
+        error_threshold: The goal for ‖Av − λv‖ / |λ|.
         momentum: As for `camber.eigh`. It does not shift the result.
         use_gpu: Keep the vectors on a GPU, if there is one.
         fp16: Has no effect.

@@ -17,7 +17,8 @@ class Search:
     """The search for eigenpairs of one operator.
 
     Args:
-        tol: The goal for the residuals. One that the precision cannot meet is raised.
+        tol: The goal for each residual, relative to its eigenvalue.
+            One that the precision cannot meet is raised.
         start: A vector near the first wanted one.
     """
 
