@@ -1,22 +1,31 @@
 """One call of `backward()`: its parameters, its recorded calls, and what the engine gets."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
-from camber.autograd.graph import BATCH_NORMS, kind, output_shape, saved, walk
-from camber.autograd.hooks import secure
-from camber.autograd.second_order import second_order_safe
+from camber.autograd.graph import (
+    BATCH_NORMS,
+    Node,
+    downstream,
+    find_consumers,
+    kind,
+    output_shape,
+    saved,
+    walk,
+)
 from camber.autograd.tensors import summing_dtype
 from camber.base.autocast import without_autocast
-from camber.base.errors import CamberError, warn
+from camber.base.errors import CamberError
 from camber.base.memory import free_bytes
 from camber.compat.backpack.cuts import Cut, Edge, edge_of, find_cut
+from camber.compat.backpack.guards import differentiating_twice, guard
 from camber.compat.backpack.losses import IncomingGradient, WeightedSum, term_of
 from camber.compat.backpack.recording import COMPUTED, EXTENDED, RECORD, Record, Visit, state_of
+from camber.compat.backpack.rows import row_labels
 from camber.compat.backpack.samples import count_samples, sample_axis, trace_owners
 from camber.linalg.layout import Layout
 from camber.objective.losses.base import BatchLoss, folded_owner
@@ -48,15 +57,22 @@ _NO_LOSS = (
 class BackwardPass:
     """The graph behind a scalar, as far as extended modules made it.
 
+    Args:
+        create_graph: Whether the results are to be differentiable.
+        variable_cotangents: The arguments `gradient` of `backward()` that require grad.
+
     Attributes:
         parameters: Those of extended modules that the root depends on, by name.
         visits: The recorded calls that it depends on, inner ones first.
         models: The outermost of those calls that have parameters, the earliest first.
     """
 
-    def __init__(self, root: Tensor) -> None:
+    def __init__(
+        self, root: Tensor, create_graph: bool, variable_cotangents: Sequence[Tensor]
+    ) -> None:
         self.root, self.graph = root, walk(root)
-        secure(self.graph)
+        self.create_graph, self.variable_cotangents = create_graph, variable_cotangents
+        guard(self.graph)
         carried = [node.metadata.get(RECORD) for node in self.graph if kind(node) == "Clone"]
         held = [state_of(module).record for module in EXTENDED]
         records = [r for r in carried if r] + [r for r in held if self._reached(r)]
@@ -68,6 +84,7 @@ class BackwardPass:
         if not self.models and any(COMPUTED in node.metadata for node in self.graph):
             raise CamberError(_NOT_RECORDED)
         self._reducers: list[Reducer] = []
+        self._seed = 0
 
     def _reached(self, record: Record) -> list[Visit]:
         return [
@@ -105,6 +122,9 @@ class BackwardPass:
             state_of(module).products.pop(savefield, None)
             for parameter in module.parameters():
                 vars(parameter).pop(savefield, None)
+        for node in self.graph:  # A parameter's module may no longer be extended.
+            if kind(node) == "AccumulateGrad":
+                vars(node.variable).pop(savefield, None)
 
     def release(self) -> None:
         for record in self._records:
@@ -136,7 +156,6 @@ class BackwardPass:
             layout,
             Workspace(like, free_bytes(like.device)),
             self.samples,
-            tolerates_coupling=True,
         )
 
     @property
@@ -145,12 +164,37 @@ class BackwardPass:
         return Counts(self.samples, 1, 1, "sum")
 
     @cached_property
-    def mixes_samples(self) -> bool:
-        """Whether there is a BatchNorm in training mode. InstanceNorm runs one on a single row."""
-        return self.samples > 1 and any(
-            kind(node) in BATCH_NORMS and saved(node, "training") and output_shape(node)[0] > 1
-            for node in self.graph
-        )
+    def graph_bytes(self) -> int:
+        """About what the graph holds."""
+        return sum(visit.value.nbytes for visit in self.visits if visit.value is not None)
+
+    @cached_property
+    def after_parameters(self) -> set[Node]:
+        """The nodes that depend on the parameters, which the extensions' passes go through."""
+        return downstream(find_consumers(self.graph), self.leaves)
+
+    def require_separate_samples(self, what: str) -> None:
+        """Refuses a BatchNorm in training mode between the parameters and the loss.
+
+        InstanceNorm runs such a node too, but on a single row.
+        """
+        nodes = self.after_parameters
+        norms = (node for node in nodes if kind(node) in BATCH_NORMS and saved(node, "training"))
+        if self.samples > 1 and any(
+            self.graph[node][0][0] in nodes and output_shape(node)[0] > 1 for node in norms
+        ):
+            raise CamberError(
+                f"{what} needs samples that do not affect each other, and there is a BatchNorm in "
+                "training mode. Call model.eval() first. Or split the gradient by row, with "
+                'camber.collect and Objective(..., coupled="approximate").'
+            )
+
+    def differentiating_twice(
+        self, *, only_in_cotangent: bool = False
+    ) -> AbstractContextManager[None]:
+        """See `guards.differentiating_twice`."""
+        leaves = list(self.parameters.values())
+        return differentiating_twice([self.root], leaves, only_in_cotangent=only_in_cotangent)
 
     @cached_property
     def _outputs(self) -> dict[Edge, tuple[Tensor, int]]:
@@ -167,9 +211,11 @@ class BackwardPass:
         fault = _NO_OUTPUT.format(samples=self.samples)
         return find_cut(root, graph, self._outputs, self.leaves, fault)
 
-    def _incoming_gradient(self) -> IncomingGradient:
+    def incoming_gradient(self, *, create_graph: bool = False) -> IncomingGradient:
+        """The root, less its penalty, as first-order extensions see it."""
         cut, outputs, cotangents = self._model_cut(self.root), [], []
-        for edge, cotangent in zip(cut.edges, cut.cotangents(cut.edges), strict=True):
+        found = cut.cotangents(cut.edges, create_graph=create_graph)
+        for edge, cotangent in zip(cut.edges, found, strict=True):
             output, axis = self._outputs[edge]
             cotangent = torch.zeros_like(output) if cotangent is None else cotangent
             outputs.append(output.transpose(0, axis) if axis else output)
@@ -198,7 +244,7 @@ class BackwardPass:
                     "all samples. Call backward() on the loss, a multiple, or a sum of losses."
                 )
             leaves = list(self.parameters.values())
-            term = term_of(self._loss_calls[edge], factor.detach(), self.samples, leaves)
+            term = term_of(self._loss_calls[edge], factor, self.samples, leaves)
             term.loss.owner = self._row_owners(term.loss.output)
             terms.append(term)
         return WeightedSum(terms)
@@ -217,24 +263,18 @@ class BackwardPass:
         first = [r for r in self._reducers if r.source == LossGradient()]
         second = [r for r in self._reducers if r.source != LossGradient()]
         if first:
-            coupling = "BatchNorm in training mode" if self.mixes_samples else None
-            micro_batch = self._micro_batch(self._incoming_gradient(), 0, coupling)
-            if self.mixes_samples:
-                warn(
-                    "BatchNorm in training mode makes the samples affect each other. The gradient "
-                    "is split by row: the parts sum to .grad, but are not the gradients of the "
-                    "samples' losses. model.eval() gives those."
-                )
-            feed(micro_batch, self.job, first)
+            self.require_separate_samples("A first-order extension")
+            feed(self.micro_batch(self.incoming_gradient()), self.job, first)
         if second:
-            is_random = any(getattr(reducer.source, "samples", None) for reducer in second)
-            seed = int(torch.randint(2**31, (), device="cpu")) if is_random else 0
-            micro_batch = self._micro_batch(self.loss, seed)
+            if any(getattr(reducer.source, "samples", None) for reducer in second):
+                self._seed = int(torch.randint(2**31, (), device="cpu"))
+            micro_batch = self.micro_batch(self.loss)
             is_twice = any(reducer.order > 1 for reducer in second)
-            safe = second_order_safe(self.root, variables=self.parameters.values())
-            with safe if is_twice else ExitStack():
+            with self.differentiating_twice() if is_twice else ExitStack():
                 feed(micro_batch, self.job, second)
 
-    def _micro_batch(self, loss: BatchLoss, seed: int, coupling: str | None = None) -> MicroBatch:
-        size = sum(visit.value.nbytes for visit in self.visits if visit.value is not None)
-        return MicroBatch(loss, walk(loss.output), size, seed, coupling=coupling)
+    def micro_batch(self, loss: BatchLoss) -> MicroBatch:
+        """The whole batch, as the engine takes it."""
+        graph = walk(loss.output)
+        labels = row_labels(loss, graph, self.leaves)
+        return MicroBatch(loss, graph, self.graph_bytes, self._seed, labels=labels)

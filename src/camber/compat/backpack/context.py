@@ -1,11 +1,14 @@
 """`backpack`: runs extensions on a loss's graph just before autograd uses it up."""
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from types import FrameType
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from camber.autograd.interception import (
     backward_function,
@@ -18,8 +21,8 @@ from camber.base.float32 import in_full_float32
 from camber.compat.backpack.backward_pass import BackwardPass
 from camber.compat.backpack.custom_module.branching import Branches, Parallel
 from camber.compat.backpack.custom_module.reduce_tuple import ReduceTuple
-from camber.compat.backpack.extensions.base import BackpropExtension
-from camber.compat.backpack.recording import Visit, disable
+from camber.compat.backpack.extensions.backprop_extension import BackpropExtension
+from camber.compat.backpack.recording import Visit, disable, remove_hooks
 
 _CONTAINERS = (nn.Sequential, Branches, Parallel, ReduceTuple, torch.fx.GraphModule)
 
@@ -28,7 +31,7 @@ class backpack:
     """Within this context, a backward pass also leaves the extensions' results on the parameters.
 
     Each pass overwrites them, while `.grad` accumulates as usual. An inner context replaces an
-    outer one.
+    outer one. After `backward(create_graph=True)` the results can be differentiated.
 
     Args:
         *exts: Instances of the classes in `extensions`.
@@ -57,18 +60,16 @@ class backpack:
         self._outer: list[Callable[..., Any]] = []
 
     def __enter__(self) -> None:
-        outer = backward_function()
-        plain = outer.args[0] if isinstance(outer, _Interception) else outer
-        self._outer.append(outer)
-        is_idle = not self.exts and self.extension_hook is None
-        set_backward_function(plain if is_idle else _Interception(self._backward, plain))
+        self._outer.append(backward_function())
+        set_backward_function(_Interception(self._backward, _plain_function(), self))
 
     def __exit__(self, *exception: object) -> None:
         set_backward_function(self._outer.pop())
 
+    @staticmethod
     def _backward(
-        self,
         plain: Callable[..., Any],
+        context: "backpack",
         roots: Sequence[Any],
         cotangents: Sequence[Any],
         keep: bool,
@@ -77,31 +78,59 @@ class backpack:
         *rest: Any,
         **options: Any,
     ) -> Any:
-        with running_backward_with(plain):
-            found = _read(roots, cotangents, inputs)
-            if found is not None:
-                self._run_extensions(found)
-            needed = found is not None and any(ext.keeps_graph for ext in self.exts)
+        is_idle = not context.exts and context.extension_hook is None
+        if is_idle or _is_cambers_own(sys._getframe(1)):
+            return plain(roots, cotangents, keep, create_graph, inputs, *rest, **options)
+        # Backward passes that the user's hooks start are left alone.
+        with running_backward_with(_Interception(_unchanged, plain, context)):
+            found = context._prepare(roots, cotangents, create_graph, inputs)
+            needed = found is not None and any(ext.keeps_graph for ext in context.exts)
             result = plain(
                 roots, cotangents, keep or needed, create_graph, inputs, *rest, **options
             )
             if found is not None:
                 if not keep:
                     found.release()
-                self._run_hook(found.visits)
+                context._run_hook(found.visits)
         return result
+
+    def _prepare(
+        self,
+        roots: Sequence[Any],
+        cotangents: Sequence[Any],
+        create_graph: bool,
+        inputs: Sequence[Any],
+    ) -> BackwardPass | None:
+        """Runs the extensions, unless the pass concerns no parameter of an extended module."""
+        if inputs and not any(isinstance(tensor, nn.Parameter) for tensor in inputs):
+            return None
+        if not all(isinstance(root, Tensor) and root.requires_grad for root in roots):
+            return None
+        with recording_gradients():
+            terms = [(root * c.detach()).sum() for root, c in zip(roots, cotangents, strict=True)]
+            variables = [c for c in cotangents if c.requires_grad]
+            found = BackwardPass(sum(terms[1:], terms[0]), create_graph, variables)
+        for ext in self.exts:
+            found.erase(ext.savefield)  # No earlier result may pass for this one's.
+        if not (found.parameters and found.models):
+            warn(
+                "This loss comes from no call of an extended model, so the extensions computed "
+                "nothing. Call extend(model) before the forward pass, and do not compile it."
+            )
+            return None
+        self._run_extensions(found)
+        return found
 
     @in_full_float32
     def _run_extensions(self, found: BackwardPass) -> None:
-        for ext in self.exts:
-            if self.debug:
-                print("[DEBUG] Running extension", ext)
-            found.erase(ext.savefield)  # so that no earlier result passes for this one's
+        for ext in self.exts if self.debug else ():
+            print("[DEBUG] Running extension", ext)
         with recording_gradients(), disable(), found.session():
             conclusions = [ext.start(found) for ext in self.exts]
             found.feed()
             for ext, conclude in zip(self.exts, conclusions, strict=True):
-                for name, value in conclude().items():
+                results = ext.with_graphs(found, conclude()) if found.create_graph else conclude()
+                for name, value in results.items():
                     setattr(found.parameters[name], ext.savefield, value)
 
     def _run_hook(self, visits: list[Visit]) -> None:
@@ -128,24 +157,66 @@ class backpack:
 
 
 class _Interception(partial[Any]):
-    """A context's stand-in for autograd's function, which is its one bound argument."""
+    """Stands in for autograd's function. Its bound arguments are that function and the context."""
 
 
-def _read(
-    roots: Sequence[Any], cotangents: Sequence[Any], inputs: Sequence[Any]
-) -> BackwardPass | None:
-    """`None` for a pass that concerns no parameter of an extended module."""
-    if inputs and not any(isinstance(tensor, nn.Parameter) for tensor in inputs):
-        return None
-    if not all(isinstance(root, Tensor) and root.requires_grad for root in roots):
-        return None
-    with recording_gradients():
-        terms = [(root * c.detach()).sum() for root, c in zip(roots, cotangents, strict=True)]
-        found = BackwardPass(sum(terms[1:], terms[0]))
-    if found.parameters and found.models:
-        return found
-    warn(
-        "This loss comes from no call of an extended model, so the extensions computed nothing. "
-        "Call extend(model) before the forward pass, and do not compile it."
-    )
-    return None
+def _unchanged(plain: Callable[..., Any], context: backpack, *args: Any, **options: Any) -> Any:
+    return plain(*args, **options)
+
+
+def _plain_function() -> Callable[..., Any]:
+    function = backward_function()
+    return function.args[0] if isinstance(function, _Interception) else function
+
+
+def _is_cambers_own(frame: FrameType | None) -> bool:
+    """Whether camber started the backward pass, as `p.hmp` and `hessian_vector_product` do."""
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if not (module.startswith("torch.") or frame.f_code.co_name == "__torch_function__"):
+            return module.startswith("camber.")
+        frame = frame.f_back
+    return False
+
+
+def _active() -> backpack:
+    function = backward_function()
+    return function.args[1] if isinstance(function, _Interception) else backpack()
+
+
+class CTX:
+    """Reads the innermost open `backpack` context, and removes the hooks of `extend`."""
+
+    hook_handles: ClassVar[list[RemovableHandle]] = []
+
+    @staticmethod
+    def get_active_exts() -> tuple[BackpropExtension, ...]:
+        return _active().exts
+
+    @staticmethod
+    def is_extension_active(*extension_classes: type[BackpropExtension]) -> bool:
+        return any(isinstance(ext, extension_classes) for ext in _active().exts)
+
+    @staticmethod
+    def get_debug() -> bool:
+        return _active().debug
+
+    @staticmethod
+    def get_retain_graph() -> bool:
+        return _active().retain_graph
+
+    @staticmethod
+    def get_extension_hook() -> Callable[[nn.Module], None]:
+        return _active().extension_hook or (lambda module: None)
+
+    @staticmethod
+    def add_hook_handle(hook_handle: RemovableHandle) -> None:
+        """Has `remove_hooks` remove this hook too."""
+        CTX.hook_handles.append(hook_handle)
+
+    @staticmethod
+    def remove_hooks() -> None:
+        """Makes every extended module plain again, until the next `extend`."""
+        remove_hooks()
+        while CTX.hook_handles:
+            CTX.hook_handles.pop().remove()

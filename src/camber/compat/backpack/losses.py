@@ -15,6 +15,7 @@ from camber.base.errors import CamberError
 from camber.compat.backpack.recording import Visit
 from camber.objective import batches
 from camber.objective.losses.base import BatchLoss, BlockLoss, Factors, SignedCotangent
+from camber.objective.losses.elementwise import SquaredError
 from camber.objective.losses.general import GeneralLoss
 from camber.objective.losses.given import GivenLoss
 from camber.objective.losses.recognition import Recorder
@@ -53,10 +54,15 @@ class IncomingGradient(GivenLoss):
 
 @dataclass
 class Term:
-    """The call of an extended loss, whose `total` enters the root with a factor."""
+    """The call of an extended loss, whose `total` enters the root with a factor.
+
+    Attributes:
+        has_constant_weights: Whether the output is all that requires grad in its scaled Hessian.
+    """
 
     loss: BlockLoss
     factor: float
+    has_constant_weights: bool
 
 
 def term_of(visit: Visit, cotangent: Tensor, samples: int, leaves: list[Tensor]) -> Term:
@@ -74,6 +80,7 @@ def term_of(visit: Visit, cotangent: Tensor, samples: int, leaves: list[Tensor])
             f"The parameters reach {label} other than through its first argument, so there is no "
             "output at which to split the GGN. Detach the target."
         )
+    is_constant, cotangent = not cotangent.requires_grad, cotangent.detach()
     runner, recorders = Runner([visit.module], dict(visit.module.named_parameters()), None), []
 
     def run_loss(outputs: Any) -> Tensor:
@@ -97,7 +104,9 @@ def term_of(visit: Visit, cotangent: Tensor, samples: int, leaves: list[Tensor])
     if known is not None:
         loss = known[0]
         loss.samples = samples
-        return Term(loss, float(cotangent) / ((loss.reduction == "mean" and loss.weight) or 1))
+        is_constant &= isinstance(loss, SquaredError) or not any(t.requires_grad for t in known[1])
+        divisor = (loss.reduction == "mean" and loss.weight) or 1
+        return Term(loss, float(cotangent) / divisor, is_constant)
 
     def evaluate(outputs: Any, target: None) -> tuple[Tensor, None]:
         return (run_loss(outputs) * cotangent).sum(), None
@@ -111,7 +120,7 @@ def term_of(visit: Visit, cotangent: Tensor, samples: int, leaves: list[Tensor])
             f"{label} compares or normalises across the samples, so its curvature cannot be split "
             "by sample. Use the products of camber.GGN or camber.Hessian."
         )
-    return Term(general, 1)
+    return Term(general, 1, False)
 
 
 class WeightedSum(BatchLoss):

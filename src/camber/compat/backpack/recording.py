@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.loss import _Loss
 from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.hooks import RemovableHandle
 
 from camber.autograd.interception import pass_keeps_graph
 from camber.autograd.overrides import is_transformed
@@ -65,13 +66,16 @@ class State:
     Attributes:
         record: That of its last call, if the output had no tensor to hang it on.
         products: The block products of its parameters, which hold a graph.
+        handles: Those of its hooks. A copy has the hooks, but not their handles.
     """
 
+    has_hooks: bool = False
     record: Record = field(default_factory=Record)
     products: dict[Any, Any] = field(default_factory=dict)
+    handles: list[RemovableHandle] = field(default_factory=list)
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return State, ()
+    def __reduce__(self) -> tuple[type, tuple[bool]]:
+        return State, (self.has_hooks,)
 
 
 def state_of(module: nn.Module) -> State:
@@ -118,12 +122,33 @@ def extend(module: M, debug: bool = False, use_converter: bool = False) -> M:
             continue
         if debug:
             print("[DEBUG] Extending", inner)
-        if "_camber_state" not in vars(inner):
-            vars(inner)["_camber_state"] = State()
-            inner.register_forward_pre_hook(_enter, with_kwargs=True)
-            inner.register_forward_hook(_leave, with_kwargs=True, always_call=True)
+        state = vars(inner).setdefault("_camber_state", State())
+        if not state.has_hooks:
+            state.has_hooks = True
+            state.handles = [
+                inner.register_forward_pre_hook(_enter, with_kwargs=True),
+                inner.register_forward_hook(_leave, with_kwargs=True, always_call=True),
+            ]
             EXTENDED.add(inner)
     return module
+
+
+def remove_hooks() -> None:
+    """Undoes every call of `extend`."""
+    for module in list(EXTENDED):
+        state = state_of(module)
+        if state.handles:
+            state.has_hooks = False
+            EXTENDED.remove(module)
+        while state.handles:
+            state.handles.pop().remove()
+
+
+def memory_cleanup(module: nn.Module) -> None:
+    """Frees the graphs that this one module holds, such as that of its parameters' `hmp`."""
+    if "_camber_state" in vars(module):
+        state = state_of(module)
+        state.record, state.products = Record(), {}
 
 
 def _is_eager() -> bool:

@@ -1,6 +1,6 @@
 """What `backpack` can compute. Each extension names the attribute that it leaves on a parameter."""
 
-from camber.compat.backpack.extensions.base import BackpropExtension
+from camber.compat.backpack.extensions.backprop_extension import BackpropExtension
 from camber.compat.backpack.extensions.block_products import GGNMP, HMP, PCHMP
 from camber.compat.backpack.extensions.diagonals import (
     BatchDiagGGNExact,
@@ -16,7 +16,7 @@ from camber.compat.backpack.extensions.first_order import (
     SumGradSquared,
     Variance,
 )
-from camber.compat.backpack.extensions.kronecker import HBP, KFAC, KFLR, KFRA
+from camber.compat.backpack.extensions.secondorder.hbp import HBP, KFAC, KFLR, KFRA
 from camber.compat.backpack.extensions.square_roots import SqrtGGNExact, SqrtGGNMC
 
 __all__ = [

@@ -1,10 +1,17 @@
 """The samples' gradients gₙ and their statistics. They work with any loss, extended or not."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from camber.base import quantities
 from camber.compat.backpack.backward_pass import BackwardPass
-from camber.compat.backpack.extensions.base import BackpropExtension, Conclusion, reduced
+from camber.compat.backpack.differentiable import loss_gradients
+from camber.compat.backpack.extensions.backprop_extension import (
+    BackpropExtension,
+    Conclusion,
+    reduced,
+)
+from camber.per_sample.inputs import ALL
 from camber.quantities import statistics
 
 
@@ -22,6 +29,11 @@ class BatchGrad(BackpropExtension):
         quantity = quantities.SampleGradients(self._indices(found.samples))
         return reduced(found, statistics.SampleGradientReducer(quantity, found.job))
 
+    def formulas(self, found: BackwardPass, results: dict[str, Any]) -> dict[str, Any]:
+        indices = self._indices(found.samples)
+        chosen = ALL if indices is None else indices
+        return {name: g.materialize(ALL)[chosen] for name, g in loss_gradients(found).items()}
+
 
 class BatchL2Grad(BackpropExtension):
     """`batch_l2`: the squared norms ‖gₙ‖², of shape (N,)."""
@@ -31,6 +43,9 @@ class BatchL2Grad(BackpropExtension):
 
     def start(self, found: BackwardPass) -> Conclusion:
         return reduced(found, statistics.NormReducer(quantities.SampleSquaredNorms(), found.job))
+
+    def formulas(self, found: BackwardPass, results: dict[str, Any]) -> dict[str, Any]:
+        return {name: g.norms() for name, g in loss_gradients(found).items()}
 
 
 class SumGradSquared(BackpropExtension):
@@ -44,6 +59,9 @@ class SumGradSquared(BackpropExtension):
         found.request(reducer)
         return lambda: reducer.scaled_sums(1)
 
+    def formulas(self, found: BackwardPass, results: dict[str, Any]) -> dict[str, Any]:
+        return {name: g.squares() for name, g in loss_gradients(found).items()}
+
 
 class Variance(BackpropExtension):
     """`variance`: meanₙ (gₙ − ḡ)²."""
@@ -53,3 +71,9 @@ class Variance(BackpropExtension):
 
     def start(self, found: BackwardPass) -> Conclusion:
         return reduced(found, statistics.VarianceReducer(quantities.Variance(), found.job))
+
+    def formulas(self, found: BackwardPass, results: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: g.squares() / found.samples - (g.sum() / found.samples).square()
+            for name, g in loss_gradients(found).items()
+        }

@@ -2,15 +2,23 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from camber.base.quantities import SqrtGGN
 from camber.capture.capture import Capture, Gradients
 from camber.compat.backpack.backward_pass import BackwardPass
-from camber.compat.backpack.extensions.base import BackpropExtension, Conclusion, reduced
+from camber.compat.backpack.differentiable import ggn_roots
+from camber.compat.backpack.extensions.backprop_extension import (
+    BackpropExtension,
+    Conclusion,
+    reduced,
+)
 from camber.compat.backpack.losses import WeightedSum, count_by_output, roots_by_output
 from camber.objective.losses.base import SignedCotangent
+from camber.per_sample.inputs import ALL
 from camber.quantities.gauss_newton import require_convex
 from camber.quantities.job import Job
 from camber.quantities.reducer import Column, Reducer
@@ -76,6 +84,14 @@ class _SqrtGGN(BackpropExtension):
     def start(self, found: BackwardPass) -> Conclusion:
         indices = self._indices(found.samples)
         return reduced(found, _ColumnReducer(SqrtGGN(self._mc_samples), found.job, indices))
+
+    def formulas(self, found: BackwardPass, results: dict[str, Any]) -> dict[str, Any]:
+        indices, columns = self._indices(found.samples), dict[str, list[Tensor]]()
+        for _, gradients in ggn_roots(found, self._mc_samples):
+            for name, gradient in gradients.items():
+                rows = gradient.materialize(ALL)
+                columns.setdefault(name, []).append(rows if indices is None else rows[indices])
+        return {name: torch.stack(own) for name, own in columns.items()}
 
 
 class SqrtGGNExact(_SqrtGGN):

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from camber.autograd.second_order import second_order_safe
-from camber.compat.backpack.hessianfree.lop import L_op, Tensors, as_list
+from camber.compat.backpack.guards import differentiating_twice
+from camber.compat.backpack.hessianfree.lop import Tensors, as_list, guarded_vjp
 
 
 def hessian_vector_product(
@@ -19,6 +19,7 @@ def hessian_vector_product(
         detach: Whether the result comes without a graph.
     """
     variables = as_list(params)
-    with second_order_safe(f, variables=variables):
-        slopes = L_op(f, variables, None, detach=False) if grad_params is None else grad_params
-        return L_op(slopes, variables, v, detach=detach)
+    with differentiating_twice([f], variables):
+        if grad_params is None:
+            grad_params = guarded_vjp(f, variables, None, False)
+        return guarded_vjp(grad_params, variables, v, detach)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from camber.autograd.second_order import second_order_safe
-from camber.compat.backpack.hessianfree.lop import L_op, Tensors, as_list
+from camber.compat.backpack.guards import differentiating_twice
+from camber.compat.backpack.hessianfree.lop import Tensors, as_list, guarded_vjp
 
 
 def R_op(
@@ -14,10 +14,10 @@ def R_op(
 
     The graph is always retained. With `detach=False` the result can be differentiated.
     """
-    outputs = as_list(ys)
-    with second_order_safe(*outputs):
+    outputs, inputs = as_list(ys), as_list(xs)
+    with differentiating_twice(outputs, inputs, only_in_cotangent=detach):
         ws = [torch.zeros_like(output, requires_grad=True) for output in outputs]
-        return L_op(L_op(outputs, xs, ws, detach=False), ws, vs, detach=detach)
+        return guarded_vjp(guarded_vjp(outputs, inputs, ws, False), ws, vs, detach)
 
 
 def jacobian_vector_product(

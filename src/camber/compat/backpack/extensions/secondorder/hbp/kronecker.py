@@ -9,25 +9,36 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
-from camber.autograd.second_order import second_order_safe
 from camber.base import quantities
 from camber.base.errors import CamberError, InvalidArgument, require_choice, warn
 from camber.compat.backpack.backward_pass import BackwardPass
-from camber.compat.backpack.extensions.base import BackpropExtension, Conclusion, reduced
+from camber.compat.backpack.differentiable import ggn_roots, reproduces
+from camber.compat.backpack.extensions.backprop_extension import (
+    BackpropExtension,
+    Conclusion,
+    reduced,
+)
 from camber.compat.backpack.extensions.chain import chain_of
+from camber.compat.backpack.extensions.secondorder.hbp.hbp_options import (
+    ExpectationApproximation,
+    LossHessianStrategy,
+)
 from camber.hbp.chain import Stage
 from camber.hbp.factors import patches
 from camber.hbp.kfra import KfraRules
 from camber.hbp.recursion import Message
 from camber.linalg.kronecker import KroneckerOperator
 from camber.linalg.layout import Layout
+from camber.per_sample.inputs import ALL
 from camber.quantities.kronecker.factors import FactorReducer
+from camber.quantities.kronecker.sites import find_sites
 
 _RESIDUALS = {"hessian": "exact", "ggn": "zero", "pch-abs": "abs", "pch-clip": "clip"}
-_MEAN_OF_PRODUCTS, _PRODUCT_OF_MEANS = "E[J^T E(H) J]", "E(J^T) E(H) E(J)"
+_MEAN_OF_PRODUCTS, _PRODUCT_OF_MEANS = ExpectationApproximation.CHOICES
 _ALWAYS_DENSE = sys.maxsize
 
 
@@ -54,7 +65,7 @@ class HBP(BackpropExtension):
         mc_samples: int = 1,
     ) -> None:
         require_choice("curv_type", curv_type, _RESIDUALS)
-        require_choice("loss_hessian_strategy", loss_hessian_strategy, ("sum", "exact", "sampling"))
+        require_choice("loss_hessian_strategy", loss_hessian_strategy, LossHessianStrategy.CHOICES)
         matching = "average" if loss_hessian_strategy == "sum" else "sqrt"
         require_choice(
             f"With {loss_hessian_strategy!r}, backprop_strategy", backprop_strategy, [matching]
@@ -71,11 +82,7 @@ class HBP(BackpropExtension):
         self.backprop_strategy, self.ea_strategy = backprop_strategy, ea_strategy
 
     def start(self, found: BackwardPass) -> Conclusion:
-        if found.mixes_samples:
-            raise CamberError(
-                f"{type(self).__name__} needs samples that do not affect each other, and there is "
-                "a BatchNorm in training mode. Call model.eval() first."
-            )
+        found.require_separate_samples(type(self).__name__)
         operators: list[Callable[[], Any]]
         if self.backprop_strategy == "average":
             operators = [lambda: _averaged(found, _RESIDUALS[self.curv_type])]
@@ -93,6 +100,16 @@ class HBP(BackpropExtension):
             return factors
 
         return conclude
+
+    def formulas(self, found: BackwardPass, results: dict[str, Any]) -> dict[str, Any]:
+        if self.backprop_strategy == "average" or self.ea_strategy == _PRODUCT_OF_MEANS:
+            raise CamberError("camber builds no graph of batch averages. Use KFLR or KFAC.")
+        formulas: dict[str, Any] = _factors_with_graph(found, self._mc_samples, results)
+        for name, factors in formulas.items():
+            pairs = zip(factors, results[name], strict=False)
+            if len(factors) != len(results[name]) or not all(reproduces(*p, found) for p in pairs):
+                formulas[name] = f"{name} is not the weight or the bias of one plain linear map."
+        return formulas
 
 
 class KFAC(HBP):
@@ -144,6 +161,34 @@ def _reducers(found: BackwardPass, draws: int | None) -> list[FactorReducer]:
     ]
 
 
+def _factors_with_graph(
+    found: BackwardPass, draws: int | None, results: dict[str, list[Tensor]]
+) -> dict[str, list[Tensor]]:
+    """The factors of each parameter that is one linear map's, and the dense block of any other."""
+    convolved, outputs, sites = _convolved(found), dict[str, Any](), {}
+    pooled = {name for name, leaf in found.parameters.items() if id(leaf) in convolved}
+    for _, roots in ggn_roots(found, draws):
+        sites = {site.name: (site, uses) for site, uses in find_sites(roots).items()}
+        for name, root in roots.items():
+            if name in sites:
+                rows = torch.cat([use.cotangents for use in sites[name][1]], 1)  # (N, T, G, O)
+                rows = (rows.sum(1) if name in pooled else rows).flatten(0, -2)
+            else:
+                rows = root.materialize(ALL).reshape(found.samples, -1)
+            outputs[name] = outputs.get(name, 0) + rows.T @ rows
+    factors = {name: [output] for name, output in outputs.items()}
+    for name, (site, uses) in sites.items():
+        if site.role == "table":  # Its A counts the lookups, and so is constant.
+            factors[name].append(results[name][0])
+        elif site.role == "map":
+            rows = torch.cat([use.inputs[ALL] for use in uses], 1).flatten(0, -2)
+            rows = site.in_parameter_order(rows)
+            factors[name].append(rows.T @ rows / (found.samples if name in pooled else len(rows)))
+        if site.arrangement() is not None and found.parameters[name].ndim == 2:
+            factors[name].reverse()
+    return factors
+
+
 @dataclass(frozen=True)
 class _Rules(KfraRules):
     def parameters(self, stage: Stage, message: Message, residual: str) -> dict[str, Any]:
@@ -153,8 +198,7 @@ class _Rules(KfraRules):
 
 def _averaged(found: BackwardPass, residual: str) -> KroneckerOperator:
     rules = _Rules(found.samples, quantity=quantities.KFRA(max_factor=_ALWAYS_DENSE))
-    variables = () if residual == "zero" else found.parameters.values()
-    with second_order_safe(found.root, variables=variables):
+    with found.differentiating_twice(only_in_cotangent=residual == "zero"):
         stages, end, message = chain_of(found, residual)
         hessian = rules.summed(message.hessian, end, "the loss")
         factors = rules.factors(stages, hessian, message.gradient, residual)

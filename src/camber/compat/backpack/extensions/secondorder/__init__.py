@@ -1,0 +1,1 @@
+"""The place where BackPACK keeps `HBP` and its options."""
