@@ -19,13 +19,11 @@ def classifier(model, x, **options):
     return Objective(model, nn.CrossEntropyLoss(), (x, ref.cross_entropy()[0]), **options)
 
 
-@pytest.mark.parametrize("memory", [None, 1])
+@pytest.mark.parametrize("memory", [None, pytest.param(4000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("residual", ["exact", "zero", "clip"])
-def test_exact_blocks_do_not_depend_on_the_batches(residual, memory, monkeypatch):
-    if memory:
-        monkeypatch.setattr("camber.hbp.model_blocks._KEPT_FACTOR", 1e15)
+def test_exact_blocks_do_not_depend_on_the_batches(residual, memory):
     (model, x), (y, loss) = ref.mlp(), ref.cross_entropy()
-    objective = Objective(model, F.cross_entropy, [(x[:3], y[:3]), (x[3:], y[3:])])
+    objective = Objective(model, F.cross_entropy, [(x[:3], y[:3]), (x[3:], y[3:])], memory=memory)
     Q, blocks = curvature(objective, residual=residual), ref.recursion(model, x, loss, residual)[1]
     close(Q, torch.block_diag(*(blocks[name] for name, _ in model.named_parameters())))
     close(Q.blocks["2.bias"], blocks["2.bias"])
@@ -139,6 +137,18 @@ LAYERS = {
         lambda: nn.ConvTranspose1d(4, 6, 2, stride=2, groups=2),
         lambda: torch.randn(4, 4, 2).double(),
     ),
+    "same": (
+        lambda: nn.Conv1d(2, 2, 2, padding="same", padding_mode="circular", dilation=3),
+        lambda: torch.randn(4, 2, 5).double(),
+    ),
+    "strided": (
+        lambda: nn.Conv2d(1, 2, (3, 2), stride=(2, 1), padding=(1, 0)),
+        lambda: torch.randn(4, 1, 4, 3).double(),
+    ),
+    "cropped": (
+        lambda: nn.ConvTranspose1d(2, 2, 3, stride=2, padding=2, output_padding=1, dilation=2),
+        lambda: torch.randn(4, 2, 3).double(),
+    ),
     "embedding": (lambda: nn.Embedding(5, 2, padding_idx=0), lambda: torch.randint(5, (4, 3))),
     "norm": (lambda: nn.LayerNorm(3, bias=False), lambda: torch.randn(4, 3).double()),
 }
@@ -152,6 +162,8 @@ def test_expanded_joint_factors_are_exact_for_a_squared_error_at_each_position(n
     dense = camber.exact_hessian(F.mse_loss(layer(x), y), list(layer.parameters()))
     close(kfra(objective, camber.KFRA(bias="joint")), dense)
     close(kfra(objective, camber.KFRA(max_factor=1)), dense.diagonal().diag())
+    in_batches = Objective(layer, nn.MSELoss(), [(x[:1], y[:1]), (x[1:], y[1:])])
+    close(kfra(in_batches, camber.KFRA(bias="joint")), dense)
 
 
 @pytest.mark.parametrize("name", ["linear", "grouped", "transposed"])

@@ -1,8 +1,9 @@
 """A forward pass as a chain of stages, found in its autograd graph.
 
-The input and the output of each module are candidates for a cut. One becomes a cut if all that
-came before it reaches the result through it alone. So code between modules is a stage too, and a
-skip connection or a reused weight lies inside one stage, where autograd accounts for it.
+A *cut* is a tensor through which alone everything before it reaches the model's output. The input
+and the output of each module call are tried as cuts, and a *stage* is the graph between two cuts.
+So code between two modules is a stage too. A skip connection or a reused weight lies inside one
+stage, where autograd accounts for it.
 """
 
 from collections.abc import Iterator, Mapping
@@ -16,8 +17,9 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from camber.autograd.graph import creation_order
-from camber.autograd.hooks import changes_gradient
-from camber.autograd.tensors import view_base
+from camber.autograd.hooks import changes_gradient, has_node_hook
+from camber.autograd.modules import forward_hooks, own_parameters
+from camber.autograd.tensors import identical, view_base
 from camber.base.errors import CamberError
 from camber.hbp.derivatives import Derivative, Port
 
@@ -29,7 +31,7 @@ _LAYERS = (
 
 @dataclass
 class Call:
-    """One call of a module. `input` is the value that it saw, kept for the layers only."""
+    """One call of a module. `input` is the tensor that it got, and is kept only if `is_layer`."""
 
     name: str
     module: nn.Module
@@ -69,17 +71,24 @@ class Stage:
 
     @cached_property
     def layer(self) -> Any:
-        """The module, if this stage is a stock linear map, convolution or embedding."""
-        if self.call is None or self.call.input is None:
+        """The module, if this stage is just a linear layer, a convolution or an embedding."""
+        if self.call is None or self.call.input is None or has_node_hook(self.output.edge.node):
             return None
         module: Any = self.call.module
         own = (module.weight, getattr(module, "bias", None))
         is_own = all(any(p is q for q in own) for p in self.params.values())
         return module if is_own and own[0] is not own[1] else None
 
+    def is_layer_over(self, samples: int) -> bool:
+        """Whether this stage is a `layer` whose batch axis divides evenly among the samples."""
+        if self.layer is None:
+            return False
+        is_batched = len(self.output.shape) > 1 + len(getattr(self.layer, "kernel_size", ()))
+        return self.output.shape[0] % samples == 0 if is_batched else samples == 1
+
     @property
     def layer_input(self) -> Any:
-        """The tensor that `layer` saw."""
+        """The tensor that `layer` got."""
         return self.call and self.call.input
 
     @cached_property
@@ -97,13 +106,27 @@ class Stage:
 
 
 def port_of(value: object) -> Port | None:
-    return Port.of(value) if isinstance(value, Tensor) and value.requires_grad else None
+    """The port of a tensor that is in the graph, and `None` for anything else."""
+    return Port.of(value) if isinstance(value, Tensor) and _is_in_graph(value) else None
+
+
+def _is_in_graph(tensor: Tensor) -> bool:
+    # While camber has frozen a parameter, `requires_grad` still shows the user's own setting.
+    return (
+        tensor.view_as(tensor).requires_grad
+        if type(tensor) is nn.Parameter
+        else tensor.requires_grad
+    )
 
 
 def is_layer(module: nn.Module) -> bool:
-    forward = getattr(module.forward, "__func__", None)
-    is_stock = any(isinstance(module, kind) and forward is kind.forward for kind in _LAYERS)
-    return is_stock and "weight" in module._parameters
+    """Whether it is a linear layer, a convolution or an embedding with PyTorch's own forward."""
+    kind = next((kind for kind in _LAYERS if isinstance(module, kind)), None)
+    if kind is None or "weight" not in own_parameters(module):
+        return False
+    # A convolution's forward calls a second method, which a subclass may override too.
+    methods = {name: method for name, method in vars(kind).items() if "forward" in name}
+    return all(getattr(getattr(module, n), "__func__", None) is m for n, m in methods.items())
 
 
 @contextmanager
@@ -112,26 +135,32 @@ def recording(model: nn.Module) -> Iterator[list[Call]]:
     names = {module: name for name, module in model.named_modules()}
     running: list[Call] = []
     finished: list[Call] = []
+    has_global_hooks = bool(forward_hooks(nn.Module()))
 
     def enter(module: nn.Module, args: tuple, kwargs: dict) -> None:
         given = [*args, *kwargs.values()]
         first = given[0] if given else None
         keep = len(given) == 1 and isinstance(first, Tensor) and is_layer(module)
-        value = given[0].detach() if keep else None
+        # It is copied, as the forward pass may write to it, and such a write may be undone later.
+        value = given[0].detach().clone() if keep else None
         running.append(Call(names[module], module, port_of(first), value))
 
     def leave(module: nn.Module, args: tuple, output: Any) -> Any:
         while (call := running.pop()).module is not module:
-            pass  # a call whose exception the model caught
+            pass  # That call raised an exception, and the model caught it.
+        # A global hook runs before this one, and may have changed the layer's output.
+        is_doubtful = has_global_hooks and call.input is not None
+        if is_doubtful and not identical(module.forward(call.input), output):
+            call.input = None
         if call.input is not None and view_base(output) is not output:
-            output = output.clone()  # an in-place activation would drop a view from the graph
+            output = output.clone()  # An in-place activation would drop a view from the graph.
         call.output = port_of(output)
         finished.append(call)
         return output
 
     with ExitStack() as hooks:
         for module, name in names.items():
-            # A scripted module takes no hooks, and a parametrization's output is no activation.
+            # A scripted module takes no hooks. A parametrization gives a weight, not an activation.
             if not isinstance(module, ScriptModule) and "parametrizations" not in name.split("."):
                 hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(leave, prepend=True))
@@ -173,7 +202,7 @@ def find_stages(
 
 
 def _refuse_hooks(stage: Stage) -> None:
-    """A hook at a cut would act in both stages that meet there, or in neither."""
+    """A gradient hook at a cut would act in both stages that meet there, or in neither."""
     if any(port and changes_gradient(port.edge) for port in (stage.source, stage.output)):
         raise CamberError(
             f"A hook changes the gradient at the input or the output of {stage.label}, where "
@@ -200,7 +229,7 @@ def _upstream(root: Any, seen: set) -> list[Any]:
 
 
 def _unbypassed(source: Port | None, candidates: list[Port], output: Port) -> list[Port]:
-    """The candidates, oldest first, that no edge of the graph leads around."""
+    """The candidates that are cuts: no edge of the graph leads around them. Oldest come first."""
     seen = set() if source is None else {source.edge.node}
     first_needed_by: dict[Any, int] = dict.fromkeys(seen, 0)
     for i, port in enumerate([*candidates, output]):
@@ -212,7 +241,7 @@ def _unbypassed(source: Port | None, candidates: list[Port], output: Port) -> li
         for i in range(first_needed_by.get(edge[0], stop), stop)
         if edge != candidates[i].key
     }
-    # Two outputs of one node are needed together, though no edge lies between them.
+    # Of two outputs of one node, the second is no cut, although no edge leads around it.
     return [
         port
         for i, port in enumerate(candidates)

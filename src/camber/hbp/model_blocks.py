@@ -10,17 +10,20 @@ from torch import Tensor
 from camber.base.errors import CamberError
 from camber.base.float32 import in_full_float32
 from camber.hbp.factors import Factors
-from camber.hbp.operators import BackpropagatedHessian, Options, spans, sub_blocks
+from camber.hbp.operators import BackpropagatedHessian, Options, finite, sub_blocks
 from camber.hbp.passes import ChainPasses
 from camber.hbp.recursion import backpropagate
-from camber.linalg.block_diagonal import BlockDiagonal
+from camber.linalg.block_diagonal import BlockDiagonal, row_slices
+from camber.linalg.derivatives import differentiable_product
+from camber.linalg.kronecker.block import KroneckerBlock
 from camber.linalg.operator import Operator
 from camber.objective.objective import Objective
 from camber.runtime.graph_cache import GraphCache
 from camber.runtime.micro_batch import MicroBatch
 from camber.runtime.ranks import Sums
 
-_KEPT_FACTOR = 3  # A graph with those of its stages' derivatives, relative to the first alone.
+# The memory of a forward graph with the graphs of its stages' derivatives, relative to its own.
+_KEPT_FACTOR = 3
 
 
 @in_full_float32
@@ -41,7 +44,8 @@ def curvature(
         average_input: `None`, `"outer"` or `"mean"`, as for `backward_hessian`. Averages are
             taken batch by batch.
         average_params: The same for the blocks.
-        split: Cut each block by output rows into at most this many independent sub-blocks.
+        split: Divide each block by output rows into at most this many independent sub-blocks, as
+            `torch.chunk` does.
 
     Returns:
         An operator with each parameter's block in `.blocks`. With averages, those of linear
@@ -51,7 +55,11 @@ def curvature(
 
 
 class _Blocks:
-    """The sums over the data: factors at once, and products on demand."""
+    """The blocks, summed over the data. Kronecker blocks are computed at once, products on demand.
+
+    Attributes:
+        kronecker: The blocks that have factors, by parameter name.
+    """
 
     def __init__(self, objective: Objective, options: Options) -> None:
         self.options = options
@@ -67,10 +75,10 @@ class _Blocks:
             matrix_free.update(blocks)
             return factors
 
-        self.factors = self.passes.summed_factors(
+        self.kronecker = self.passes.summed_blocks(
             lambda work: self._cache.run(self._blocks, lambda data: work(map(take_factors, data)))
         )
-        if mixed := matrix_free & self.factors.keys():
+        if mixed := matrix_free & self.kronecker.keys():
             raise CamberError(f"{min(mixed)} is used in another way in each batch. Pass one batch.")
 
     def _blocks(self, micro_batch: MicroBatch) -> dict[str, Any]:
@@ -81,13 +89,13 @@ class _Blocks:
         ).blocks
 
     def _kept_bytes(self, micro_batch: MicroBatch) -> float:
-        """With averages, each product also holds a dense Hessian."""
+        """The memory that a micro-batch's products hold: graphs, and any dense Hessians."""
         calls = [] if self.options.is_exact else micro_batch.notes
         dense = sum((call.output.size // micro_batch.samples) ** 2 for call in calls if call.output)
         return _KEPT_FACTOR * micro_batch.graph_bytes + dense * self.passes.plan.like.element_size()
 
     def products(self, jobs: list[tuple[str, Tensor]]) -> list[Tensor]:
-        """For each name and flat vector the block's product, in one pass over the data."""
+        """The product for each pair of a parameter name and a flat vector, in one pass."""
 
         def zeros() -> Sums:
             return {i: torch.zeros_like(vector) for i, (_, vector) in enumerate(jobs)}
@@ -117,20 +125,23 @@ class Curvature(BlockDiagonal):
         self._source = source
         self._matrix_free: dict[int, tuple[str, slice]] = {}
         for name, shape in layout.shapes.items():
-            block: Operator | Factors | None = source.factors.get(name)
+            block: Operator | KroneckerBlock | None = source.kronecker.get(name)
             if block is None:
                 product, parameter = (
                     partial(source.product, name),
                     source.passes.plan.parameters[name],
                 )
                 block = BackpropagatedHessian(product, parameter, source.require_unchanged, name)
-                pieces = enumerate(spans(shape, split), len(parts))
-                self._matrix_free |= {index: (name, span) for index, span in pieces}
+                slices = enumerate(row_slices(shape, split), len(parts))
+                self._matrix_free |= {index: (name, span) for index, span in slices}
             parts += sub_blocks(block, shape, split)
         super().__init__(parts, layout)
 
     def _matmat(self, V: Tensor) -> Tensor:
-        shares, jobs = V.detach().split(self.runs), []
+        return differentiable_product(self._multiply, self._multiply, V)
+
+    def _multiply(self, V: Tensor) -> Tensor:
+        shares, jobs = V.split(self.runs), []
         for index, (name, span) in self._matrix_free.items():
             after = self._source.passes.plan.parameters[name].numel() - span.stop
             padded = torch.nn.functional.pad(shares[index].T, (span.start, after))
@@ -143,7 +154,7 @@ class Curvature(BlockDiagonal):
                 results.append(torch.stack([next(products)[span] for _ in share.T], dim=1))
             else:
                 results.append(part._matmat(share))
-        return torch.cat(results)
+        return finite(torch.cat(results), V)
 
     def _rmatmat(self, U: Tensor) -> Tensor:
         return self._matmat(U)

@@ -1,22 +1,21 @@
 """The options of Hessian backpropagation, and its results as operators."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from dataclasses import dataclass
 
 import torch
 from array_api_compat import array_namespace
 from torch import Tensor
 
-from camber.base.errors import require_choice, require_count
+from camber.base.errors import CamberError, require_choice, require_count
 from camber.hbp.averaged import Averaged
 from camber.hbp.derivatives import Product
-from camber.hbp.factors import Factors
 from camber.hbp.recursion import Exact
 from camber.linalg.algebra import Restricted
-from camber.linalg.block_diagonal import row_runs
+from camber.linalg.block_diagonal import row_slices
+from camber.linalg.derivatives import differentiable_product
 from camber.linalg.kronecker import KroneckerOperator
-from camber.linalg.kronecker.block import Run
+from camber.linalg.kronecker.block import KroneckerBlock, Run
 from camber.linalg.layout import Layout
 from camber.linalg.operator import Operator
 
@@ -47,13 +46,13 @@ class Options:
 
 
 class BackpropagatedHessian(Operator):
-    """A matrix-free Hessian in a tensor.
+    """A matrix-free Hessian in one tensor. Its products are differentiable in the vector.
 
     Args:
         product: Its product with a flat vector.
         like: The tensor.
         require_unchanged: Raises if the model is no longer the one that `product` reads.
-        name: The tensor's, if it is a parameter.
+        name: The tensor's name, if it is a parameter.
     """
 
     def __init__(
@@ -74,27 +73,38 @@ class BackpropagatedHessian(Operator):
         self._product, self._require_unchanged = product, require_unchanged
 
     def _matmat(self, V: Tensor) -> Tensor:
+        return differentiable_product(self._multiply, self._multiply, V)
+
+    def _multiply(self, V: Tensor) -> Tensor:
         self._require_unchanged()
-        columns = [self._product(column) for column in V.detach().T]
-        return torch.stack(columns).T.to(self.dtype)
+        return finite(torch.stack([self._product(column) for column in V.T]).T.to(self.dtype), V)
 
 
-def spans(shape: tuple[int, ...], split: int) -> list[slice]:
-    """Where the sub-blocks of a parameter lie among its entries."""
-    return [slice(*ends) for ends in pairwise(accumulate(row_runs(shape, split), initial=0))]
+def finite(product: Tensor, vectors: Tensor) -> Tensor:
+    """The product, or an error that says why it holds NaN or infinity."""
+    if bool(product.isfinite().all()):
+        return product
+    if not bool(vectors.isfinite().all()):
+        raise CamberError("The vector holds NaN or infinity.")
+    raise CamberError(
+        "A product with a backpropagated Hessian is not finite. Some operation has no finite "
+        "derivative here (a root or a norm at zero), or overflows."
+    )
 
 
-def sub_blocks(block: Operator | Factors, shape: tuple[int, ...], split: int) -> list[Operator]:
-    """A parameter's block in at most `split` pieces of whole output rows."""
-    pieces = spans(shape, split)
+def sub_blocks(
+    block: Operator | KroneckerBlock, shape: tuple[int, ...], split: int
+) -> list[Operator]:
+    """A parameter's block as at most `split` diagonal sub-blocks, each of whole output rows."""
+    slices = row_slices(shape, split)
     if isinstance(block, Operator):
-        return [block] if len(pieces) == 1 else [Restricted(block, [s], [s]) for s in pieces]
+        return [block] if len(slices) == 1 else [Restricted(block, [s], [s]) for s in slices]
     name, width = block.run.name, block.run.length // shape[0]
     operators: list[Operator] = []
-    for piece in pieces:
-        rows = slice(piece.start // width, piece.stop // width)
-        run = Run(name, 0, piece.stop - piece.start)
-        factors = replace(block, run=run, output=block.output[:, rows, rows])
+    for entries in slices:
+        rows = slice(entries.start // width, entries.stop // width)
+        run = Run(name, 0, entries.stop - entries.start)
+        part = block.replace(run=run, output=block.output.part(rows))
         layout = Layout({name: (rows.stop - rows.start, *shape[1:])})
-        operators.append(KroneckerOperator(layout, [factors.block()]))
+        operators.append(KroneckerOperator(layout, [part]))
     return operators

@@ -12,12 +12,12 @@ from camber.hbp.derivatives import Derivative, Product
 
 @dataclass
 class Message:
-    """What travels backwards, at one cut of the chain.
+    """The derivatives of the loss in the tensor between two stages.
 
     Attributes:
-        hessian: In the form of the rules that made it. `None` stands for zero.
-        gradient: The flat δ, if it is known.
-        blocks: Those of the parameters that come after the cut, by name.
+        hessian: A product under `Exact`, and an (F, F) matrix under `Averaged`. `None` is zero.
+        gradient: The flat gradient δ, if it is known.
+        blocks: The blocks of the later stages' parameters, by name.
     """
 
     hessian: Any
@@ -26,7 +26,7 @@ class Message:
 
 
 class Rules(Protocol):
-    """How one stage turns the message at its output into Hessians."""
+    """How one stage turns the message at its output into Hessians in its input and parameters."""
 
     def input(self, stage: Stage, message: Message, residual: str) -> Any: ...
 
@@ -41,13 +41,13 @@ def backpropagate(
         blocks = rules.parameters(stage, message, residual) | message.blocks
         if stage.source is None:
             return Message(None, None, blocks)
-        gradient = None if message.gradient is None else stage.in_input.pull(message.gradient)
+        gradient = None if message.gradient is None else stage.in_input.vjp(message.gradient)
         message = Message(rules.input(stage, message, residual), gradient, blocks)
     return message
 
 
 class Exact:
-    """Hessians are products with vectors over the flattened batch."""
+    """The rules without averages: a Hessian is a product with a vector over the whole batch."""
 
     def input(self, stage: Stage, message: Message, residual: str) -> Product:
         return carried(stage.in_input, message.hessian, message.gradient, residual)
@@ -62,14 +62,14 @@ class Exact:
 def carried(
     derivative: Derivative, hessian: Product | None, gradient: Tensor | None, residual: str
 ) -> Product:
-    """The product with the Hessian in the derivative's source."""
+    """The product with the Hessian in `derivative.source`, from the derivatives in its output."""
     term = derivative.residual(gradient, residual)
 
     def product(vector: Tensor) -> Tensor:
         if hessian is None:
             result = derivative.source.full(0)
         else:
-            result = derivative.pull(hessian(derivative.push(vector)))
+            result = derivative.vjp(hessian(derivative.jvp(vector)))
         return result if term is None else result + term.product(vector).to(result)
 
     return product

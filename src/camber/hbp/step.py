@@ -1,6 +1,7 @@
 """One step of Hessian backpropagation, through a module, a Sequential or a loss."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,8 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from camber.autograd.custom_functions import autocast_for_backward, check_custom_functions
-from camber.autograd.graph import Graph
-from camber.autograd.second_order import recording_gradients
+from camber.autograd.graph import Graph, coarsest_dtype
+from camber.autograd.modules import forward_hooks
+from camber.autograd.second_order import GradientGraph, check_symmetry
+from camber.autograd.tensors import noise_like
+from camber.autograd.trusted import untrusted
 from camber.base.errors import CamberError, InvalidArgument
 from camber.base.float32 import in_full_float32
 from camber.hbp.averaged import Averaged
@@ -24,8 +28,10 @@ from camber.linalg.dense import Dense, to_operator
 from camber.linalg.function_operator import FunctionOperator
 from camber.linalg.layout import Layout
 from camber.linalg.operator import Operator
+from camber.objective.parameters import require_whole
 from camber.runtime.fingerprint import Fingerprint
 from camber.runtime.plan import autocast_dtype
+from camber.runtime.ranks import Counts
 from camber.runtime.runner import Attempt, Runner
 
 _LINKS = ((nn.LogSoftmax, nn.NLLLoss), (nn.Sigmoid, nn.BCELoss))
@@ -79,21 +85,31 @@ def backward_hessian(
             over the batch, and a module maps H to meanₙ KₙᵀHKₙ (`"outer"`) or K̄ᵀHK̄ (`"mean"`).
         average_params: The same for the blocks. If one average is given, the other defaults to
             `"outer"`.
-        split: Cut each block by output rows into at most this many independent sub-blocks.
+        split: Divide each block by output rows into at most this many independent sub-blocks, as
+            `torch.chunk` does.
     """
     options = Options(residual, average_input, average_params, split)
     if not isinstance(x, Tensor) or x.is_complex() or x.numel() == 0:
         raise InvalidArgument("x must be a real tensor that is not empty.")
     root = module if isinstance(module, nn.Module) else nn.Module()
+    require_whole(root)
     params: dict[str, Tensor] = {n: p for n, p in root.named_parameters() if p.requires_grad}
     is_loss = output_hessian is None
     if is_loss and output_gradient is not None:
         raise InvalidArgument("output_gradient needs an output_hessian. A loss takes neither.")
 
     rules = options.rules(len(x) if x.ndim else 1)
-    with recording_gradients():
-        body, loss, graph = _stages(module, root, x, target, params, is_loss)
-    with recording_gradients(), autocast_for_backward(graph):
+    runner = Runner([root], params, autocast_dtype(x.device))
+
+    @contextmanager
+    def backward_passes() -> Iterator[None]:
+        with runner.session(), autocast_for_backward(graph):
+            yield
+        Counts(nonlinear=runner.linearity.fault).require_linear("A Hessian")
+
+    with runner.session():
+        body, loss, graph = _stages(runner, module, x, target, params, is_loss, residual != "zero")
+    with backward_passes():
         if is_loss:
             message = _through_loss(loss, rules, residual)
         else:
@@ -101,14 +117,16 @@ def backward_hessian(
         message = backpropagate(body, message, rules, residual)
 
     def later(product: Product, vector: Tensor) -> Tensor:
-        with autocast_for_backward(graph):
+        with backward_passes():
             return product(vector)
 
     check = Fingerprint(root).require_unchanged if list(root.parameters()) else _nothing_to_check
     blocks = {}
     for name, parameter in params.items():
         block, shape = message.blocks.get(name, torch.zeros_like), tuple(parameter.shape)
-        if not isinstance(block, Factors):
+        if isinstance(block, Factors):
+            block = block.block()
+        else:
             block = BackpropagatedHessian(partial(later, block), parameter, check, name)
         parts = sub_blocks(block, shape, split)
         blocks[name] = parts[0] if len(parts) == 1 else BlockDiagonal(parts, Layout({name: shape}))
@@ -126,20 +144,30 @@ def _nothing_to_check() -> None:
 
 
 def _stages(
-    module: Any, root: nn.Module, x: Tensor, target: Any, params: dict[str, Tensor], is_loss: bool
+    runner: Runner,
+    module: Any,
+    x: Tensor,
+    target: Any,
+    params: dict[str, Tensor],
+    is_loss: bool,
+    is_curved: bool,
 ) -> tuple[list[Stage], list[Stage], Graph]:
-    """Run the module. The first list ends where the loss begins, and the second is the loss."""
+    """Runs the module. Returns the stages before the loss, the loss as one stage, and the graph.
+
+    Args:
+        is_curved: Whether the module's own second derivatives will be used.
+    """
     *layers, last = _members(module) if is_loss and target is not None else [module]
     link = []
     if layers and any(isinstance(layers[-1], a) and isinstance(last, b) for a, b in _LINKS):
         link = [layers.pop()]
     leaf = x.detach().clone().requires_grad_(x.is_floating_point())
 
-    runner, seen = Runner([root], params, autocast_dtype(x.device)), list[Any]()
+    seen: list[Any] = []
 
     def run_module(attempt: Attempt) -> Any:
-        with recording(root) as calls:
-            value = leaf.clone()  # It is no leaf, so that it can be changed in place.
+        with recording(runner.modules[0]) as calls:
+            value = leaf.clone()  # The module may write to its input, which a leaf would forbid.
             source = Port.of(value) if value.requires_grad else None
             for layer in layers:
                 value = layer(value)
@@ -163,8 +191,13 @@ def _stages(
             f"The output has shape {tuple(value.shape)}, so output_hessian is needed. Only a "
             "scalar loss does without."
         )
-    leaves = [t for t in (leaf, *params.values()) if t.requires_grad]
-    check_custom_functions(graph, lambda: runner.run(run_module, None, 2).result, leaves)
+    leaves = {name: t for name, t in {"": leaf, **params}.items() if t.requires_grad}
+    with runner.linearity.paused():
+        check_custom_functions(
+            graph, lambda: runner.run(run_module, None, 2).result, list(leaves.values())
+        )
+        if is_curved:
+            _check_second_derivative(value, leaves, graph)
     stages = find_stages(calls, source, Port.of(value), params)
     if not is_loss:
         return stages, [], graph
@@ -178,10 +211,23 @@ def _stages(
     return stages[:count], [Stage(tail[0].source, tail[-1].output, call, own)], graph
 
 
+def _check_second_derivative(value: Tensor, leaves: dict[str, Tensor], graph: Graph) -> None:
+    """Refuses a hook or an operation that makes autograd's second derivative asymmetric."""
+    with autocast_for_backward(graph):
+        gradient = GradientGraph(value, noise_like(value), leaves)
+        eps = torch.finfo(coarsest_dtype(graph)).eps
+        check_symmetry(gradient, leaves, {"hooks", *untrusted(graph)}, eps)
+
+
 def _members(module: Any) -> list[Any]:
     """The modules of a Sequential, whose last one is opened too if it is a Sequential."""
     if getattr(type(module), "forward", None) is not nn.Sequential.forward or len(module) == 0:
         return [module]
+    if forward_hooks(module) != forward_hooks(nn.Module()):
+        raise CamberError(
+            "A Sequential that ends in the loss is run module by module, which would skip its own "
+            "forward hooks. Put them on an inner container: nn.Sequential(model, loss)."
+        )
     return [*list(module)[:-1], *_members(module[-1])]
 
 
@@ -200,7 +246,7 @@ def _through_loss(loss: list[Stage], rules: Exact | Averaged, residual: str) -> 
 
 
 def _message(hessian: Any, gradient: Any, last: Stage, rules: Exact | Averaged) -> Message:
-    """The user's output arguments, checked."""
+    """The checked `output_hessian` and `output_gradient`, in the form that the rules take."""
     output = last.output
     is_averaged = isinstance(rules, Averaged)
     size = rules.features(output, last.label) if isinstance(rules, Averaged) else output.size
@@ -208,7 +254,7 @@ def _message(hessian: Any, gradient: Any, last: Stage, rules: Exact | Averaged) 
         operator: Operator = FunctionOperator(hessian, (size, size), output.full(0))
     else:
         operator = to_operator(hessian)
-    if isinstance(operator, Dense):  # in the model's precision, and safe from later writes
+    if isinstance(operator, Dense):  # A copy in the model's precision is safe from later writes.
         matrix = torch.as_tensor(operator.to_dense(), dtype=output.wide, device=output.device)
         operator = Dense(matrix, symmetric=operator.symmetric)
     if operator.shape != (size, size):
@@ -227,5 +273,5 @@ def _message(hessian: Any, gradient: Any, last: Stage, rules: Exact | Averaged) 
         gradient = _ordinary(gradient).flatten()
     if is_averaged:
         dense = torch.as_tensor(operator.to_dense(), dtype=output.wide, device=output.device)
-        return Message(dense, gradient)
+        return Message(dense.detach(), gradient)
     return Message(lambda v: torch.as_tensor(operator @ v, device=v.device), gradient)

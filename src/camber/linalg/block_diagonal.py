@@ -1,5 +1,6 @@
 """Block-diagonal operators."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -71,13 +72,16 @@ class BlockDiagonal(Derived):
         return BlockDiagonal(inside, rows)
 
 
-def row_runs(shape: tuple[int, ...], split: int) -> list[int]:
-    """The sizes of at most `split` slices of a tensor along its first axis, the larger first."""
-    rows, size = (shape[0] if shape else 1), Layout({"": shape}).size
+def row_slices(shape: tuple[int, ...], split: int) -> list[slice]:
+    """At most `split` slices of a flattened tensor, divided along axis 0 as `torch.chunk` does.
+
+    All but the last have the same number of rows: 10 rows in 3 slices are 4, 4 and 2.
+    """
+    rows, size = (shape[0] if shape else 1), math.prod(shape)
     if size == 0:
-        return [0]
-    count = min(split, rows)
-    return [(rows // count + (i < rows % count)) * (size // rows) for i in range(count)]
+        return [slice(0, 0)]
+    step = math.ceil(rows / split) * (size // rows)
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
 
 def diagonal_blocks(operator: Operator, layout: Layout, split: int) -> BlockDiagonal:
@@ -86,6 +90,6 @@ def diagonal_blocks(operator: Operator, layout: Layout, split: int) -> BlockDiag
     for name, shape in layout.shapes.items():
         chosen = layout.select(name)
         block = operator._block(chosen, chosen)
-        spans = [slice(*ends) for ends in pairwise(accumulate(row_runs(shape, split), initial=0))]
+        spans = row_slices(shape, split)
         parts += [block] if len(spans) == 1 else [Restricted(block, [s], [s]) for s in spans]
     return BlockDiagonal(parts, layout)

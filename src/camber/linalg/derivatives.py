@@ -7,7 +7,7 @@ connect their result to the tracked inputs afterwards, with the functions here.
 
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, NoReturn
 
 from array_api_compat import array_namespace, is_torch_array
@@ -86,6 +86,19 @@ def with_derivative(value: Array, source: Array, jvp: LinearMap, vjp: LinearMap)
         vjp: Multiplies a gradient for `value` by the Jacobian's transpose.
     """
     return value + _zero_function().apply(source, detached(value), jvp, vjp)
+
+
+def differentiable_product(multiply: LinearMap, transposed: LinearMap, V: Array) -> Array:
+    """`multiply(V)`, with derivatives of any order in V, for products that take no tracked array.
+
+    Args:
+        transposed: The product with the transposed matrix.
+    """
+    product = multiply(detached(V))
+    if not is_tracked(V):
+        return product
+    jvp = partial(differentiable_product, multiply, transposed)
+    return with_derivative(product, V, jvp, partial(differentiable_product, transposed, multiply))
 
 
 def refusing_gradient(value: Array, source: Array, message: str) -> Array:

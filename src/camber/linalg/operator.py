@@ -219,7 +219,8 @@ class Operator:
         """One block per parameter and zeros elsewhere, with the blocks by name in `.blocks`.
 
         Args:
-            split: Divide each parameter, along its first axis, into at most this many blocks.
+            split: Divide each parameter, along its first axis, into at most this many blocks, as
+                `torch.chunk` does.
         """
         require_count("split", split)
         if self.column_layout is None or self.row_layout != self.column_layout:

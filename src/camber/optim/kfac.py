@@ -8,16 +8,16 @@ from torch.optim.optimizer import ParamsT
 
 from camber.base import quantities
 from camber.base.errors import CamberError, require_count
-from camber.linalg.kronecker import KroneckerInverse
+from camber.linalg.kronecker import KroneckerInverse, KroneckerOperator
 from camber.optim.checks import require_positive, require_range
 from camber.optim.momentum import heavy_ball
 from camber.optim.optimizer import Optimizer
-from camber.optim.running_factors import Block, as_operator, averaged, form
+from camber.optim.running_factors import Stored, as_block, averaged
 from camber.optim.step import Step, Tensors, inner
 
 
 class _Inverse(NamedTuple):
-    blocks: list[Block]
+    blocks: list[Stored]
     settings: tuple
     operator: KroneckerInverse
 
@@ -32,19 +32,19 @@ class KFAC(Optimizer):
         momentum: As in `torch.optim.SGD`, on the constrained Δ.
         norm_constraint: Scale Δ down until Σ lr² · ⟨g, Δ⟩, the step's squared length in the damped
             curvature, is at most this (Ba, Grosse and Martens 2017). `None` turns it off.
-        decay: Of the factors' moving average. It is a plain mean until that would forget slower.
+        decay: Of the factors' moving average. The first 1 / (1 − decay) batches weigh equally.
         factor_interval: Collect factors every so many steps.
         inverse_interval: Invert their averages every so many steps.
         factored_damping: Damp the two factors, as Martens and Grosse do. `False` damps their
             product exactly, which takes eigendecompositions.
-        samples: Monte-Carlo draws per sample. `None` is exact, as `camber.KFLR` is.
+        samples: Monte-Carlo samples per data point. `None` is exact, as `camber.KFLR` is.
         sharing: As in `camber.KFAC`.
         bias: The same.
         max_factor: The same.
         weight_decay: λ adds λθ to the gradient and λ to the damping.
     """
 
-    _inverse: _Inverse | None = None  # a cache: it follows from the state
+    _inverse: _Inverse | None = None  # A cache, which can be rebuilt from the state.
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class KFAC(Optimizer):
         require_range("decay", options["decay"], below=1)
         require_count("factor_interval", options["factor_interval"])
         require_count("inverse_interval", options["inverse_interval"])
-        _quantity(options)  # it checks its own options
+        _quantity(options)  # Its constructor checks its own options.
 
     def _update(self, step: Step) -> Tensors:
         gradient = _gradient_and_factors(step)
@@ -98,7 +98,7 @@ class KFAC(Optimizer):
         }
         known, settings = self._inverse, (shifts, factored)
         if known is None or known.blocks is not blocks or known.settings != settings:
-            K = as_operator(blocks, step.objective.layout)
+            K = KroneckerOperator(step.objective.layout, map(as_block, blocks))
             maps = [part.inverse(shifts[part.run.name], factored) for part in K.parts]
             known = self._inverse = _Inverse(blocks, settings, KroneckerInverse(K, maps))
         return known.operator
@@ -111,7 +111,7 @@ def _quantity(options: Mapping[str, Any]) -> quantities.Quantity:
 
 
 def _gradient_and_factors(step: Step) -> Tensors:
-    """The gradient. The running factors, and those to invert, are renewed if that is due."""
+    """The gradient. When due, it also updates the running factors and the copy to invert."""
     options, shared, names = step.options, step.shared, list(step.slots)
     if step.index % options["factor_interval"] and shared["names"] == names:
         (gradient,) = step.evaluate()
@@ -119,13 +119,19 @@ def _gradient_and_factors(step: Step) -> Tensors:
         gradient, K = step.evaluate(_quantity(options))
         shared["blocks"] = averaged(shared.get("blocks", []), K, options["decay"])
         shared["names"] = names
-    forms = [set(map(form, shared.get(key, ()))) for key in ("blocks", "inverted_blocks")]
-    if step.index % options["inverse_interval"] == 0 or forms[0] != forms[1]:
+        if _forms(shared["blocks"]) != _forms(shared.get("inverted_blocks", [])):
+            shared["inverted_blocks"] = shared["blocks"]
+    if step.index % options["inverse_interval"] == 0:
         shared["inverted_blocks"] = shared["blocks"]
     return gradient
 
 
+def _forms(blocks: list[Stored]) -> set[tuple]:
+    return {(as_block(stored).form, stored["factors"][0].dtype) for stored in blocks}
+
+
 def _constrained_scale(step: Step, gradient: Tensors, direction: Tensors) -> float:
+    """The factor on the direction that keeps the step within `norm_constraint`."""
     limit = step.options["norm_constraint"]
     if limit is None:
         return 1.0

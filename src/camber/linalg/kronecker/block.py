@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -109,6 +109,17 @@ class KroneckerBlock:
     @property
     def sides(self) -> tuple[Factor, ...]:
         return (self.output,) if self.input is None else (self.output, self.input)
+
+    @property
+    def form(self) -> tuple[Any, ...]:
+        """What two blocks must have in common to be averaged."""
+        return (
+            self.runs,
+            self.arrangement,
+            self.kind,
+            self.shape,
+            *(s.is_diagonal for s in self.sides),
+        )
 
     @property
     def kind(self) -> str:
@@ -299,6 +310,32 @@ class KroneckerBlock:
             return self.replace(input=self.input.part(slice(None, -1)), bias=None)
         corner = self.input.part(slice(-1, None))
         return self.replace(run=run, input=corner, arrangement=None, bias=None)
+
+
+def moving_averages(
+    updates: Sequence[tuple[KroneckerBlock, KroneckerBlock, Scalar]],
+) -> list[KroneckerBlock]:
+    """For each (old, new, decay), the block with factors decay · old + (1 − decay) · new.
+
+    A factor that several blocks share is averaged once, and stays shared. An eigenvalue-corrected
+    block takes the new eigenvectors, and averages the two blocks' diagonals in that basis.
+    """
+    known: dict[Any, Factor] = {}
+
+    def blend(old: Factor, new: Factor, decay: Scalar) -> Factor:
+        key = old.identity, new.identity, decay if isinstance(decay, float) else id(decay)
+        if key not in known:
+            known[key] = Factor(decay * old.entries() + (1 - decay) * new.entries())
+        return known[key]
+
+    def average(old: KroneckerBlock, new: KroneckerBlock, decay: Scalar) -> KroneckerBlock:
+        if new.eigenvalues is not None:
+            projected = old.eigenvalues_in_bases_of(new)
+            return new.with_eigenvalues(decay * projected + (1 - decay) * new.eigenvalues)
+        inputs = old.input and new.input and blend(old.input, new.input, decay)
+        return old.replace(output=blend(old.output, new.output, decay), input=inputs)
+
+    return [average(*update) for update in updates]
 
 
 def _sandwich(left: Array | None, matrices: Array, right: Array | None) -> Array:

@@ -245,9 +245,6 @@ class Factor:
         values = thin.scaled(scale) if (thin := self.thin) else scale * self.array
         return Factor(values, (original, earlier * scale))
 
-    def blended(self, other: "Factor", decay: Scalar) -> "Factor":
-        return Factor(decay * self.entries() + (1 - decay) * other.entries())
-
     def part(self, chosen: slice) -> "Factor":
         """The principal submatrices."""
         array = self.entries()

@@ -13,7 +13,7 @@ from camber.base.float32 import at_full_precision
 from camber.linalg.algebra import Restricted
 from camber.linalg.arrays import convert, itemsize
 from camber.linalg.derivatives import Scalar, constant
-from camber.linalg.kronecker.block import KroneckerBlock, MatrixMap, Run
+from camber.linalg.kronecker.block import KroneckerBlock, MatrixMap, Run, moving_averages
 from camber.linalg.kronecker.factor import Factor
 from camber.linalg.layout import Array, Layout
 from camber.linalg.operator import Operator
@@ -157,20 +157,12 @@ class KroneckerOperator(Operator):
                 "A moving average needs two Kronecker operators with the same blocks. Collect "
                 "both for the same parameters, with the same options."
             )
-        blend = cache(partial(Factor.blended, decay=decay))
-
-        def average(old: KroneckerBlock, new: KroneckerBlock) -> KroneckerBlock:
-            if new.eigenvalues is not None:
-                projected = old.eigenvalues_in_bases_of(new)
-                return new.with_eigenvalues(decay * projected + (1 - decay) * new.eigenvalues)
-            inputs = old.input and blend(old.input, new.input)
-            return old.replace(output=blend(old.output, new.output), input=inputs)
-
         partner = {part.run: part for part in other.parts}
-        return KroneckerOperator(self.layout, [average(p, partner[p.run]) for p in self.parts])
+        updates = [(part, partner[part.run], decay) for part in self.parts]
+        return KroneckerOperator(self.layout, moving_averages(updates))
 
-    def _structure(self) -> tuple[Layout, dict[Run, tuple]]:
-        return self.layout, {p.run: (p.bias, p.arrangement, repr(p)) for p in self.parts}
+    def _structure(self) -> tuple[Layout, set[tuple]]:
+        return self.layout, {part.form for part in self.parts}
 
     def __mul__(self, factor: Any) -> "KroneckerOperator":
         scale = self._scalar("The factor of an operator", factor)

@@ -1,18 +1,18 @@
 """Turns the accumulated sums into an operator that covers every parameter."""
 
 from collections import defaultdict
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from camber.base.quantities import KroneckerQuantity
+from camber.hbp.input_factor import InputFactor, diagonal_of, entries
+from camber.hbp.moments import SecondMoment
 from camber.linalg.kronecker import KroneckerOperator
 from camber.linalg.kronecker.block import KroneckerBlock, Run
 from camber.linalg.kronecker.root import Root
 from camber.quantities.job import Job
-from camber.quantities.kronecker.moments import SecondMoment
 from camber.quantities.kronecker.sites import Site, compatible
 from camber.runtime.ranks import Sums
 
@@ -28,7 +28,7 @@ def sites_by_name(sums: Sums) -> dict[str, list[Site]]:
 
 
 def conflicts(sums: Sums) -> set[str]:
-    """The parameters whose sites do not make one structure."""
+    """The parameters whose sites, from different batches, do not fit together."""
     sites = sites_by_name(sums)
     return {name for name, own in sites.items() if ("plain", name) in sums or not compatible(own)}
 
@@ -36,13 +36,13 @@ def conflicts(sums: Sums) -> set[str]:
 def assemble(
     sums: Sums, moments: Moments, job: Job, quantity: KroneckerQuantity, scale: float
 ) -> KroneckerOperator:
-    """`scale` is the loss's normaliser, which B carries. The sums are used up."""
+    """The operator. B is multiplied by `scale`, the loss's normaliser. It uses the sums up."""
     sites = sites_by_name(sums)
     outputs = {site: moments[what, site].finish(scale) for what, site in sums if what == "B"}
     by_run: dict[Run, list[Site]] = defaultdict(list)
     for site in (site for own in sites.values() for site in own):
         by_run[site.run].append(site)
-    joined = {  # A tied weight's merged factors have no room for a bias.
+    joined = {  # A bias cannot join a tied weight, whose factors are merged from several uses.
         site.weight: site
         for (site, *_) in by_run.values()
         if quantity.bias == "joint" and site.weight and by_run[site.weight.run] == [site.weight]
@@ -63,7 +63,7 @@ def assemble(
         output, input = (
             pairs[0]
             if len(pairs) == 1
-            else _nearest_product([(_entries(b), _entries(a)) for b, a in pairs])
+            else _nearest_product([(entries(b), entries(a)) for b, a in pairs])
         )
         blocks.append(
             KroneckerBlock(
@@ -72,13 +72,8 @@ def assemble(
         )
     for name, parameter in job.parameters.items():
         if ("plain", name) in sums:
-            blocks.append(
-                KroneckerBlock(
-                    Run(name, 0, parameter.numel()),
-                    moments["plain", name].finish(scale),
-                    None,
-                )
-            )
+            block = moments["plain", name].finish(scale)
+            blocks.append(KroneckerBlock(Run(name, 0, parameter.numel()), block, None))
         else:
             unused = _gaps(name, parameter.numel(), [site.run for site in sites.get(name, ())])
             blocks += [
@@ -89,43 +84,21 @@ def assemble(
     return KroneckerOperator(job.layout, blocks)
 
 
-def _entries(factor: Tensor | Root) -> Tensor:
-    return factor.entries() if isinstance(factor, Root) else factor
-
-
 def _input_factor(
     sums: Sums, moments: Moments, site: Site, with_bias: bool, widest: int
 ) -> Tensor | Root:
-    rows = max(float(sums["rows", site]), 1)
-    factor = moments["A", site].finish(1 / rows)
-    if isinstance(factor, Root):
-        factor = replace(factor, rows=site.in_parameter_order(factor.rows))
-    else:
-        factor = site.in_parameter_order(factor, factor.ndim - 1)
-    if not with_bias:
-        return factor
-    factor = _entries(factor)
-    ones = torch.ones_like(factor.flatten(1)[:, :1])
-    if site.inputs >= widest:
-        return torch.cat([_diagonal(factor), ones], 1)
-    mean = site.in_parameter_order(sums["input sum", site]) / rows
-    return torch.cat(
-        [torch.cat([factor, mean[..., None]], 2), torch.cat([mean, ones], 1)[:, None]], 1
-    )
-
-
-def _diagonal(factor: Tensor) -> Tensor:
-    return factor if factor.ndim == 2 else factor.diagonal(dim1=1, dim2=2)
+    factor = InputFactor(moments["A", site], sums["rows", site], sums.get(("input sum", site)))
+    return factor.finish(with_bias=with_bias, widest=widest, reorder=site.in_parameter_order)
 
 
 def _nearest_product(pairs: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-    """One Kronecker product for several uses, with the same partial traces as their blocks' sum."""
-    traces = [[float(_diagonal(factor).sum()) for factor in pair] for pair in pairs]
+    """One (B, A) for several uses, chosen to have the same partial traces as Σ Bᵢ ⊗ Aᵢ."""
+    traces = [[float(diagonal_of(factor).sum()) for factor in pair] for pair in pairs]
     sides = []
     for side in (0, 1):
         total = torch.zeros_like(max((pair[side] for pair in pairs), key=Tensor.dim))
         for pair, trace in zip(pairs, traces, strict=True):
-            target = total if pair[side].ndim == total.ndim else _diagonal(total)
+            target = total if pair[side].ndim == total.ndim else diagonal_of(total)
             target.add_(pair[side], alpha=trace[1 - side])
         sides.append(total)
     whole, inputs = sum(b * a for b, a in traces) or 1, traces[0][1] or 1

@@ -23,7 +23,7 @@ class EigenvalueReducer(FactorReducer):
     def __init__(self, quantity: EKFAC, job: Job) -> None:
         super().__init__(quantity, job)
         self._factors: KroneckerOperator | None = None
-        # For each parameter, the blocks to refit that it is in, with their sites.
+        # For each parameter, the blocks that contain it and are refitted, with their sites.
         self._blocks: dict[str, list[tuple[KroneckerBlock, list[Site]]]] = {}
 
     def update(self, micro_batch: MicroBatch, gradients: Gradients, column: Column) -> None:
@@ -44,7 +44,7 @@ class EigenvalueReducer(FactorReducer):
         self.reset()
         for block in self._factors.parts:
             if own := [site for site in sites.get(block.run.name, ()) if site.run == block.run]:
-                block.eigenbases()  # They are computed now, while no graph takes memory.
+                block.eigenbases()  # This caches them now, while no graph takes memory.
                 for run in block.runs:
                     self._blocks.setdefault(run.name, []).append((block, own))
         return False
@@ -62,11 +62,11 @@ class EigenvalueReducer(FactorReducer):
 def _from_factors(
     block: KroneckerBlock, site: Site, uses: list[Factored], samples: int
 ) -> Tensor | None:
-    """(G, O, I) Σₙ (Q_Bᵀ gₙ Q_A)², by rotating the cotangents and the inputs, if they can be."""
+    """(G, O, I) Σₙ (Q_Bᵀ gₙ Q_A)² without forming the gradients gₙ, or `None` if it cannot."""
     (outputs, inputs), offset = block.eigenbases(), None
     if site.role == "bias" or (inputs is None and block.bias is not None):
         return None
-    if inputs is not None:  # Its rows are in the parameter's order, and the inputs in the rule's.
+    if inputs is not None:  # Its rows are in the storage's order, and the inputs in the view's.
         order = site.in_parameter_order(torch.arange(site.inputs, device=inputs.device)).argsort()
         inputs, offset = inputs[:, order], None if block.bias is None else inputs[:, -1]
     use = uses[0].joined(uses[1:]) if len(uses) > 1 else uses[0]
@@ -79,7 +79,7 @@ def _from_factors(
 
 
 def _from_gradients(block: KroneckerBlock, gradients: Gradients) -> Tensor:
-    """The same from the gradients themselves, as a tied weight and a bias need."""
+    """The same sum from the per-sample gradients themselves, for a tied weight or a bias."""
     some = next(iter(gradients.values()))
     like = some.workspace.like
 

@@ -1,6 +1,5 @@
 """Accumulates Kronecker factors: A from the inputs of each site, and B from its cotangents."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,29 +8,29 @@ from torch import Tensor
 
 from camber.base.quantities import KFAC, KFLR
 from camber.capture.capture import Gradients
+from camber.hbp.input_factor import InputFactor
+from camber.hbp.moments import SecondMoment
 from camber.linalg.kronecker import KroneckerOperator
 from camber.per_sample.factored import Factored
 from camber.per_sample.gradient import SampleGradient
-from camber.per_sample.lookup import Lookup
-from camber.per_sample.views import StridedView
 from camber.quantities.gauss_newton import require_convex
 from camber.quantities.job import Job
 from camber.quantities.kronecker.assembly import assemble, conflicts
-from camber.quantities.kronecker.moments import SecondMoment, add_overlapping_patches, overlap_pays
 from camber.quantities.kronecker.sites import Site, find_sites
 from camber.quantities.reducer import Column, Reducer, SumOverRanks, reduces
 from camber.quantities.sources import LossGradient, SqrtHessian
 from camber.runtime.micro_batch import MicroBatch
 from camber.runtime.ranks import Counts
 
-_LARGEST_DENSE = 1024  # The entries of a parameter without factors that still gets a dense block.
+_LARGEST_DENSE = 1024  # A larger parameter without Kronecker structure gets only a diagonal.
 
 
 @dataclass
 class _Rows:
-    """The inputs of one use, without its cotangents.
+    """The inputs of one use of a weight. A row is the input at one of a sample's T positions.
 
     Attributes:
+        valid: (N, T) which rows the weight acts on, or `None` for all.
         reached: (N, T) which rows have had a nonzero cotangent, if the batch has padding.
     """
 
@@ -42,8 +41,8 @@ class _Rows:
     def counted(self, masks: list[Tensor]) -> Tensor | None:
         """(N, T) the rows that are not padding, or `None` for all.
 
-        A row that the loss depends on is never padding. That alone decides where no mask has the
-        rows' shape, because the model took a slice or added a token.
+        A row counts if the attention mask keeps it, or if the loss depends on it. Where the model
+        has sliced the sequence or added a token, no mask fits, and the second test alone decides.
         """
         reached = self.reached
         if reached is None or reached.shape[1] == 1:
@@ -55,11 +54,11 @@ class _Rows:
 
 @reduces(KFAC, KFLR)
 class FactorReducer(Reducer):
-    """The keys of `sums` are pairs.
+    """Sums the Kronecker factors of each site over the micro-batches.
 
-    ("A", site) and ("B", site) are the factors' sums. ("rows", site) counts the rows in A, and
-    ("input sum", site) adds them up for a joint bias. ("shared", site) marks a bias that has its
-    weight's B. ("plain", name) is the block of a parameter without Kronecker structure.
+    The keys of `sums` are pairs. ("A", site), ("rows", site) and ("input sum", site) are the sums
+    of an `InputFactor`. ("B", site) sums the cotangents' outer products. ("shared", site) marks a
+    bias that has its weight's B. ("plain", name) is the block of a parameter without factors.
 
     Args:
         sharing: Default: the quantity's. With `"backpack"`, B is as under `"reduce"`, and A is
@@ -91,11 +90,9 @@ class FactorReducer(Reducer):
             shape = (groups, width, width) if is_dense else (groups, width)
             entries = torch.Size(shape).numel()
             self.job.require_fit(f"A Kronecker factor of {name}", entries, "Lower `max_factor`.")
-            # Ranks add up their `sums`, which must then hold everything.
+            # Ranks add up their `sums`, so no rows may then be buffered outside of those.
             is_shared = self.job.is_distributed
-            self._moments[key] = SecondMoment.of_nothing(
-                self.job.like, shape, may_wait=not is_shared
-            )
+            self._moments[key] = SecondMoment.zeros(self.job.like, shape, may_buffer=not is_shared)
             self.sums[key] = self._moments[key].matrix() if is_shared else self.job.like
         return self._moments[key]
 
@@ -130,7 +127,7 @@ class FactorReducer(Reducer):
             rows.reached = reached if rows.reached is None else reached | rows.reached
 
     def _add_plain(self, name: str, gradient: SampleGradient) -> None:
-        """The parameter's exact block, or its diagonal."""
+        """Adds to the exact block, or the diagonal, of a parameter without Kronecker structure."""
         size = self.job.parameters[name].numel()
         is_dense = size <= min(_LARGEST_DENSE, self.quantity.max_factor)
         moment = self._moment(("plain", name), 1, size, is_dense)
@@ -142,80 +139,20 @@ class FactorReducer(Reducer):
     def end(self, micro_batch: MicroBatch) -> None:
         for site, noted in self._rows.items():
             uses = [(rows.inputs, rows.counted(micro_batch.notes or [])) for rows in noted]
-            self._add_inputs(site, uses, micro_batch.samples)
+            shape = (site.view.size[0], site.inputs)
+            total = self._sum(("input sum", site), shape) if self.quantity.bias == "joint" else None
+            moment, count = self._factor("A", site, site.inputs), self._sum(("rows", site), ())
+            InputFactor(moment, count, total).add(uses, self._sharing, self.job.workspace)
         self._rows = {}
 
-    def _add_inputs(self, site: Site, uses: list[tuple[Any, Tensor | None]], samples: int) -> None:
-        """Takes the inputs of each use, with the (N, T) rows that count or `None` for all."""
-        moment, workspace = self._factor("A", site, site.inputs), self.job.workspace
-        count, shares = self._count_rows(uses, samples)
-        self._sum(("rows", site), ()).add_(count)
-        if site.role == "table":
-            moment.matrix()[0] += self._lookup_counts(site, uses, shares)
-        elif shares is not None:
-            means = self.job.like.new_zeros(samples, 1, *uses[0][0].shape[2:])
-            for chunk, rows in self._masked(uses):
-                means[chunk, 0] += rows.sum(1) * shares[chunk, None, None]
-            self._add_rows(site, moment, means)
-        elif (
-            site.inputs <= self.quantity.max_factor
-            and self.quantity.bias == "separate"
-            and all(
-                mask is None and inputs.overlap and overlap_pays(inputs) for inputs, mask in uses
-            )
-        ):
-            for patches, _ in uses:
-                add_overlapping_patches(moment.matrix(), patches, workspace)
-        else:
-            for _, rows in self._masked(uses):
-                self._add_rows(site, moment, rows)
-
-    def _count_rows(
-        self, uses: list[tuple[Any, Tensor | None]], samples: int
-    ) -> tuple[Tensor | int, Tensor | None]:
-        """How many rows A averages. Under `"reduce"`, also the (N,) weights of a sample's mean."""
-        if self._sharing == "backpack":
-            return samples, None
-        unmasked = sum(inputs.shape[1] for inputs, mask in uses if mask is None)
-        masked = [mask.sum(1) for _, mask in uses if mask is not None]
-        if self._sharing == "expand":
-            return sum((counts.sum() for counts in masked), samples * unmasked), None
-        counts = sum(masked, self.job.like.new_full((samples,), unmasked))
-        return (counts > 0).sum(), 1 / counts.clamp(min=1)
-
-    def _masked(self, uses: list[tuple[Any, Tensor | None]]) -> Iterator[tuple[slice, Tensor]]:
-        """The (n, T, G, I) inputs of some samples at a time, with zeros for padding."""
-        for inputs, mask in uses:
-            for chunk in inputs.chunks(self.job.workspace):
-                yield (
-                    chunk,
-                    inputs[chunk] if mask is None else inputs[chunk] * mask[chunk, :, None, None],
-                )
-
-    def _add_rows(self, site: Site, moment: SecondMoment, rows: Tensor) -> None:
-        moment.add(rows)
-        if self.quantity.bias == "joint":
-            self._sum(("input sum", site), tuple(rows.shape[2:])).add_(rows.sum((0, 1)))
-
-    def _lookup_counts(
-        self, site: Site, uses: list[tuple[Tensor, Tensor | None]], shares: Tensor | None
-    ) -> Tensor:
-        """(I,) the diagonal of Σ a aᵀ for one-hot inputs, or for their mean in each sample."""
-        like, indices = self.job.like, torch.cat([own for own, _ in uses], 1)
-        ones = torch.cat([torch.ones_like(own) if m is None else m for own, m in uses], 1).to(like)
-        if shares is None:
-            return like.new_zeros(site.inputs).index_add_(0, indices.flatten(), ones.flatten())
-        view, weights = StridedView.whole((site.inputs, 1)), (ones * shares[:, None])[..., None]
-        return Lookup(view, self.job.workspace, weights, indices).squares()[:, 0]
-
     def merge(self, counts: Counts, sum_over_ranks: SumOverRanks) -> bool:
-        """If a parameter was used in different ways in different batches, it starts over."""
+        """Asks for a new pass if batches used a parameter in ways that share no structure."""
         super().merge(counts, sum_over_ranks)
         if clashing := conflicts(self.sums):
             self.unstructured |= clashing
             self.reset()
         elif self.job.is_distributed:
-            self._moments = {key: SecondMoment(x, may_wait=False) for key, x in self.sums.items()}
+            self._moments = {key: SecondMoment(x) for key, x in self.sums.items()}
         return not clashing
 
     def scale(self, counts: Counts) -> float:

@@ -14,11 +14,12 @@ from camber.per_sample.views import StridedView
 
 
 class Site(NamedTuple):
-    """A slice of a parameter that is read as matrices (G, O, …I).
+    """A slice of a parameter that is read as G matrices, each from I inputs to O outputs.
 
     Attributes:
-        role: `"map"`, `"table"` (its inputs are one-hot) or `"bias"` (it has none).
-        weight: For a bias, the site of the map whose output factor it shares.
+        view: Its shape is (G, O, …), where the last axes together have I entries.
+        role: `"map"` for a linear map, `"table"` for an embedding, or `"bias"`.
+        weight: For a bias, the site of the linear map whose output factor it shares.
     """
 
     name: str
@@ -49,7 +50,7 @@ class Site(NamedTuple):
         return Arrangement(tuple(self.view.size[axis] for axis in stored), order)
 
     def in_parameter_order(self, tensor: Tensor, axes: int = 1) -> Tensor:
-        """Reorders the last `axes` axes, each over I, from the rule's order to the parameter's."""
+        """Reorders the last `axes` axes, each of size I, from the view's order to the storage's."""
         sizes, lead = self.view.size[2:], tensor.ndim - axes
         inner = [lead + i * len(sizes) + axis - 2 for i in range(axes) for axis in self._axes[2:]]
         spread = tensor.reshape(tensor.shape[:lead] + sizes * axes)
@@ -66,7 +67,7 @@ class Site(NamedTuple):
 
 
 def _site_of(name: str, use: Factored) -> Site | None:
-    """`None` for a use without Kronecker structure."""
+    """The site of one use of a parameter, or `None` if the use has no Kronecker structure."""
     size, stride, offset = view = use.view
     if use.role is None or not view.is_slice or (use.role == "table" and len(size) != 2):
         return None
@@ -100,7 +101,7 @@ def find_sites(gradients: Gradients) -> dict[Site, list[Factored]]:
 
 
 def compatible(sites: Collection[Site]) -> bool:
-    """Whether the sites of one parameter are apart, or read the same slice as one matrix."""
+    """Whether any two sites of a parameter are disjoint, or the same matrix up to a transpose."""
     for one, other in combinations(sites, 2):
         apart = one.run.stop <= other.run.start or other.run.stop <= one.run.start
         alike = one.view == other.view or (one.run == other.run and one.is_transpose_of(other))
