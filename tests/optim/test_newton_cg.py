@@ -115,3 +115,22 @@ def test_one_iteration_is_the_cauchy_step():
 def test_a_gradient_within_atol_gives_no_step():
     problem = Quadratic()
     problem.follow(NewtonCG(problem.model.parameters(), atol=1e3), lambda w, g: w, steps=1)
+
+
+def test_a_parameter_that_only_the_loss_reads_gets_its_curvature():
+    model, x, y = nn.Linear(3, 1).double(), torch.randn(9, 3).double(), torch.randn(9, 1).double()
+    model.log_std = nn.Parameter(torch.tensor([-1.0], dtype=torch.float64))
+    before = parameters_to_vector(model.parameters()).detach()
+
+    def likelihood(output, target, log_std):
+        return (((output - target) / log_std.exp()).square() / 2 + log_std).mean()
+
+    def flat_loss(flat):
+        return likelihood(x @ flat[:3, None] + flat[3], y, flat[4])
+
+    # The model is linear, so the GGN is the Hessian.
+    hessian = torch.autograd.functional.hessian(flat_loss, before) + 10 * torch.eye(5)
+    expected = torch.linalg.solve(hessian, torch.autograd.functional.jacobian(flat_loss, before))
+    problem = camber.Objective(model, lambda *pair: likelihood(*pair, model.log_std), (x, y))
+    NewtonCG(model.parameters(), 1, 10, **EXACT).step(problem)
+    torch.testing.assert_close(before - parameters_to_vector(model.parameters()), expected)

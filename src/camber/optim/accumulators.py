@@ -1,4 +1,4 @@
-"""How a diagonal d enters the stored diagonal v. Damping is never stored, so it cannot compound."""
+"""How each step's diagonal d updates the stored diagonal v. The damping is no part of v."""
 
 from collections.abc import Callable
 
@@ -29,7 +29,7 @@ def accumulated_curvature(slot: Slot, diagonal: Tensor) -> Tensor:
     if kind == "none":
         return diagonal
     if kind == "mean":
-        # Summed anew: a running sum keeps the rounding error of an entry that has long left.
+        # It is summed anew, as a running sum would keep the rounding errors of dropped entries.
         recent = state["recent"] = [*state.get("recent", ()), diagonal][-slot.options["window"] :]
         return sum(recent[1:], recent[0]) / len(recent)
     if "diagonal" in state:

@@ -19,8 +19,8 @@ class DiagNewton(Optimizer):
         params: Parameters or groups of them.
         lr: The learning rate.
         damping: Added to the diagonal.
-        curvature: The diagonal: `"ggn_mc"` (the GGN's, from one draw per sample), `"ggn"` (exact)
-            or `"hessian"` (exact).
+        curvature: The diagonal: `"ggn_mc"` (the GGN's, from one Monte-Carlo sample), `"ggn"`
+            (exact) or `"hessian"` (exact).
         accumulate: What stands in for d. With v the last such value: `"none"` is d, `"max"` is
             max(v, d), `"sum"` is v + d, `"ams_no_max"` is βv + (1 − β)d, `"ams"` is the larger of
             that and v, and `"mean"` is the mean of the last `window` diagonals.

@@ -25,7 +25,7 @@ def nesterov(slot: Slot, direction: Tensor) -> Tensor:
 def average(slot: Slot, gradient: Tensor) -> Tensor:
     """The moving average of the gradients, corrected for its start at zero as in Adam."""
     momentum = slot.options["momentum"]
-    # The sum of the weights, and not a power of μ, stays right under a schedule of μ.
+    # Adam's correction uses a power of μ. Summing the weights stays right when μ has a schedule.
     weight = 1 + momentum * slot.state.get("momentum_weight", 0.0)
     slot.state["momentum_weight"] = weight
     return heavy_ball(slot, gradient) / weight

@@ -75,7 +75,7 @@ class NewtonCG(Optimizer):
         require_range("tol", options["tol"], below=1)
         require_range("atol", options["atol"])
         require_count("max_iter", options["max_iter"])
-        Options(**_block_options(options))  # it checks them
+        Options(**_block_options(options))  # Its constructor checks them.
         if options["curvature"] == "ggn" and _block_options(options) != _BLOCK_DEFAULTS:
             raise InvalidArgument(
                 f'{", ".join(_BLOCK_DEFAULTS)} describe blocks. Pass curvature="hbp" with them.'

@@ -1,4 +1,4 @@
-"""What the optimizers share: groups, the course of a step, and exact checkpoints."""
+"""What the optimizers share: parameter groups, the course of a step, and exact checkpoints."""
 
 import warnings
 from collections.abc import Mapping
@@ -35,8 +35,9 @@ class Optimizer(torch.optim.Optimizer):
     def step(self, objective: Objective) -> Tensor:  # type: ignore[override]
         """Takes one step on an objective, usually that of one batch.
 
-        It draws new dropout masks and updates running statistics once. It neither reads nor
-        writes `.grad`. If it raises, the model and the optimizer are as they were.
+        It draws new dropout masks and Monte-Carlo samples. What one forward pass writes to the
+        model, such as running statistics, is kept. It neither reads nor writes `.grad`.
+        If it raises, the model and the optimizer are as they were.
 
         Returns:
             The detached loss before the step, without weight decay.
@@ -65,7 +66,8 @@ class Optimizer(torch.optim.Optimizer):
             raise InvalidArgument(
                 f"This state is not that of a {type(self).__name__}: it lacks {sorted(missing)}."
             )
-        # PyTorch rounds state to its parameter's dtype, and says so. Ours is float32 at least.
+        # PyTorch rounds the state to each parameter's dtype, with a warning. Ours is float32 at
+        # least, so it is put back below.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Optimizer.load_state_dict currently casts")
             super().load_state_dict(state_dict)

@@ -14,6 +14,7 @@ from camber.base.quantities import Gradient, Loss, Quantity
 from camber.objective.objective import Objective, variant
 from camber.objective.parameters import choose, require_one_device
 from camber.objective.seeds import mix_seed
+from camber.optim import forward_writes
 from camber.quantities.collection import collect
 from camber.quantities.values import StateChanges
 from camber.runtime.isolation import Changes
@@ -21,14 +22,15 @@ from camber.runtime.isolation import Changes
 Tensors = dict[str, Tensor]
 State = dict[str, Any]
 
-SHARED = "shared"  # the key in `Optimizer.state` of what belongs to no single parameter
+SHARED = "shared"  # The key in `Optimizer.state` of what belongs to no single parameter.
 
 
 @dataclass(frozen=True)
 class Slot:
     """A parameter, the options of its group, and a draft of its next state.
 
-    Entries of the draft are replaced, never written in place, so that a failed step leaves no mark.
+    The draft is a shallow copy of the optimizer's state. Its entries are replaced and never written
+    in place, so that a failed step changes nothing.
     """
 
     parameter: Tensor
@@ -40,9 +42,9 @@ class Step:
     """What an optimizer works on. Weight decay λ adds λ/2 · ‖θ‖² to what it minimises.
 
     Attributes:
-        objective: It has this step's dropout masks, and the parameters of `slots`.
+        objective: The user's, with a seed for this step alone, and for the parameters of `slots`.
         slots: The parameters to train, by name, in the model's order.
-        options: Those of the first group, for what all groups have in common.
+        options: The first group's options. Read only those that all groups have in common.
         shared: A draft of the state that belongs to no single parameter.
         index: The number of steps before this one.
         loss: The objective before the step, once `evaluate` has run.
@@ -72,7 +74,8 @@ class Step:
             if objective.has_own_seed
             else self.shared.setdefault("seed", objective.seed)
         )
-        # Each step draws new masks, and cannot afford exact results for coupled samples.
+        # Each step draws new masks and Monte-Carlo samples. Exact per-sample results are too slow
+        # for training where samples affect each other, as under BatchNorm.
         self.objective = variant(
             objective,
             layout=choose(objective.model, trained),
@@ -81,14 +84,18 @@ class Step:
             is_training_step=True,
         )
         self._changes = Changes()
+        self._parameters = {name: slot.parameter for name, slot in self.slots.items()}
+        self._start = self._parameters  # The values that the update is subtracted from.
 
     def evaluate(self, *quantities: Quantity) -> tuple[Any, ...]:
         """The gradient, weight decay included, and then the quantities."""
         wanted = StateChanges(), Loss(), Gradient(), *quantities
         self._changes, self.loss, gradient, *results = collect(self.objective, *wanted)
+        # The gradient belongs to the values that the forward pass used, so the step starts there.
+        self._start = forward_writes.written_values(self._changes, self._parameters)
         for name, slot in self.slots.items():
             if decay := slot.options["weight_decay"]:
-                gradient[name] = gradient[name].add(slot.parameter, alpha=decay)
+                gradient[name] = gradient[name].add(self._start[name], alpha=decay)
         return gradient, *results
 
     def decay_term(self) -> float:
@@ -101,31 +108,37 @@ class Step:
 
     def value_at(self, direction: Tensors, size: float) -> float:
         """Loss and decay at θ − size · direction, with the same masks and no graph."""
-        with replaced_values(self._moved(direction, size)):
+        # This forward pass repeats the first one's writes, so it must start from the old values.
+        with replaced_values(self._moved(self._parameters, direction, size)):
             try:
                 return float(collect(self.objective, Loss())) + self.decay_term()
-            except CamberError:  # all but the point passed `evaluate`, so the loss is not finite
+            except CamberError:  # Only θ differs from `evaluate`, so the loss is not finite here.
                 return math.inf
 
     def commit(self, update: Tensors) -> None:
-        """Subtracts the update, and makes the drafts and the running statistics final."""
-        moved = self._moved(update, 1.0)
+        """Subtracts the update, and makes the drafts and the forward pass's writes final."""
+        moved = self._moved(self._start, update, 1.0)
         require_finite(
             (name, value)
             for (name, slot), (_, new) in zip(self.slots.items(), moved, strict=True)
             for value in (new, *slot.state.values())
         )
+        forward_writes.commit(self._changes, self.objective.model, self._parameters.values())
         for slot, (parameter, value) in zip(self.slots.values(), moved, strict=True):
             parameter.copy_(value)
             self._states[parameter] = slot.state
         self._states[SHARED] = {**self.shared, "step": self.index + 1}
-        self._changes.commit(self.objective.model, [slot.parameter for slot in self.slots.values()])
 
-    def _moved(self, direction: Tensors, size: float) -> list[tuple[Tensor, Tensor]]:
-        def moved(p: Tensor, change: Tensor) -> Tensor:
-            return torch.sub(p, change if size == 1 else size * change, out=torch.empty_like(p))
+    def _moved(
+        self, start: Tensors, direction: Tensors, size: float
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Each parameter, with the value start − size · direction in its own type."""
 
-        return [(s.parameter, moved(s.parameter, direction[n])) for n, s in self.slots.items()]
+        def moved(name: str, parameter: Tensor) -> Tensor:
+            change = direction[name] if size == 1 else size * direction[name]
+            return torch.sub(start[name], change, out=torch.empty_like(parameter))
+
+        return [(p, moved(name, p)) for name, p in self._parameters.items()]
 
 
 def inner(first: Tensors, second: Tensors) -> float:

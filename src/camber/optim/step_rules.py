@@ -15,7 +15,7 @@ class Line:
 
     Attributes:
         value: The loss at η = 0.
-        slope: q, the rate at which it falls there.
+        slope: q, minus the derivative of the loss in η there.
         value_at: The loss at any η, for one forward pass. It is infinite where it overflows.
         rounding: The error of a computed loss.
         previous: The η of the last step, if there was one.
