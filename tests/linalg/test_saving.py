@@ -9,6 +9,7 @@ import pytest
 import safetensors.numpy
 import safetensors.torch
 import torch
+from safetensors import safe_open
 
 import camber
 from camber.linalg.kronecker import KroneckerOperator
@@ -106,6 +107,19 @@ def test_format_2_stays_readable():
     assert found.parts[0].output is found.parts[1].output
 
 
+def test_format_3_stays_readable():
+    """The fixture has its tree in a tensor, as a file with a very long tree does."""
+    assert_same(
+        camber.load(FIXTURE.with_name("format-3.safetensors")), [everything(), with_roots()]
+    )
+
+
+@pytest.mark.parametrize("version", "123")
+def test_each_fixture_has_its_format(version):
+    with safe_open(FIXTURE.with_name(f"format-{version}.safetensors"), "numpy") as file:
+        assert file.metadata()["version"] == version
+
+
 def test_collected_roots_return_with_the_same_draws(path):
     model, batch = torch.nn.Linear(40, 30), (torch.randn(4, 40), torch.randn(4, 30))
     K = camber.collect(camber.Objective(model, torch.nn.MSELoss(), batch), camber.KFAC())
@@ -115,6 +129,7 @@ def test_collected_roots_return_with_the_same_draws(path):
 
 
 @each_library
+@pytest.mark.slow
 def test_real_results(cast, path):
     A = cast(np.diag([3.0, 2, 1]))
     results = (
