@@ -38,12 +38,24 @@ def running_array(self, x):
     return self.body(x * float(self.array[0]))
 
 
+class Schedule:
+    def __init__(self):
+        self.step, self.history = 0, {"scales": []}
+
+
+def running_schedule(self, x):
+    self.schedule.step += 1
+    self.schedule.history["scales"].append(2.0)
+    return self.body(x * self.schedule.step * sum(self.schedule.history["scales"]))
+
+
 @pytest.mark.parametrize(
-    "run", [moving_teacher, initialised_from_data, running_attribute, running_array]
+    "run",
+    [moving_teacher, initialised_from_data, running_attribute, running_array, running_schedule],
 )
 def test_each_pass_starts_from_the_callers_model(run):
     model = Net(run, body=mlp(), teacher=torch.randn(3, 4), is_initialised=False).double()
-    model.total, model.array = torch.zeros(()), np.zeros(1)
+    model.total, model.array, model.schedule = torch.zeros(()), np.zeros(1), Schedule()
     batch, before = classification(), copy.deepcopy(model)
     expected = Problem(copy.deepcopy(model), CROSS_ENTROPY, batch).gradient()
     objective = camber.Objective(model, CROSS_ENTROPY, batch, coupled="approximate")
@@ -53,6 +65,7 @@ def test_each_pass_starts_from_the_callers_model(run):
         camber.eigh(camber.GGN(objective))
     assert all(map(torch.equal, model.parameters(), before.parameters()))
     assert (model.total, model.array[0], model.is_initialised) == (0, 0, False)
+    assert vars(model.schedule) == vars(Schedule())
 
 
 def test_a_batch_object_and_its_arrays_are_left_as_they_were():
@@ -82,6 +95,28 @@ def test_an_operator_follows_a_plain_attribute():
     operator = camber.GGN(problem.objective())
     operator.to_dense()
     model.temperature = 3.0
+    assert_near(operator.to_dense(), problem.ggn)
+
+
+@pytest.mark.parametrize("changed", ["object", "integer", "list", "tensor"])
+def test_an_operator_follows_what_forward_reads(changed):
+    schedule, power, factors, shifts, calls = Schedule(), 1, [1.0], [torch.zeros(4)], []
+
+    def forward(model, batch):
+        calls.append(None)
+        return model(batch[0] ** power * factors[0] + schedule.step + shifts[0]), batch[1]
+
+    problem = Problem(mlp(), CROSS_ENTROPY, classification(), forward)
+    operator = camber.GGN(problem.objective())
+    operator.to_dense()
+    calls.clear()
+    operator.to_dense()
+    assert not calls
+    schedule.step += changed == "object"
+    power += changed == "integer"
+    factors[0] += changed == "list"
+    if changed == "tensor":
+        shifts[0] += 1
     assert_near(operator.to_dense(), problem.ggn)
 
 

@@ -1,23 +1,20 @@
 """Notices when a model changes, as an operator belongs to the model that it was built on."""
 
-import dataclasses
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from camber.autograd.modules import forward_hooks
-from camber.autograd.tensors import agree, noise_like, widened
+from camber.autograd.tensors import agree, noise_like, versions, widened
 from camber.base.errors import CamberError
 from camber.base.float32 import at_full_precision
+from camber.runtime import records
 
 _SCALARS = frozenset({bool, int, float, str, type(None)})
-_MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}
-_LONGEST_SETTING = 64  # A longer list is data or a log.
 
 
 class Fingerprint:
@@ -30,15 +27,22 @@ class Fingerprint:
         self._model, self._functions = model, functions
         self._modes = [module.training for module in model.modules()]
         self._structure, self._copies, self._projections = self._sketch()
-        self.accept_settings()
-
-    def accept_settings(self) -> None:
-        """Call it after running the user's code, which may count its calls in a variable."""
-        self._settings = self._read_settings()
+        self._settings = self._latest = self._read_settings()
+        self._counters: set[Any] = set()
 
     def has_same_settings(self) -> bool:
         """Whether plain attributes, hooks and the functions' variables are as they were."""
-        return self._settings == self._read_settings()
+        self._latest = self._read_settings()
+        return self._changed(self._settings, self._latest) <= self._counters
+
+    def accept_settings(self) -> None:
+        """Call it after running the user's code. What that changed is a counter or a log."""
+        self._settings = self._read_settings()
+        self._counters |= self._changed(self._latest, self._settings)
+
+    @staticmethod
+    def _changed(old: dict[Any, Any], new: dict[Any, Any]) -> set[Any]:
+        return set() if old == new else {key for key in old | new if old.get(key) != new.get(key)}
 
     def require_unchanged(self) -> None:
         self.require_same_tensors()
@@ -67,18 +71,15 @@ class Fingerprint:
                 "operator belongs to the values that it was built at: build it again."
             )
 
-    def _read_settings(self) -> list[Any]:
+    def _read_settings(self) -> dict[Any, Any]:
         roots = [x for x in (self._model, *self._functions) if isinstance(x, nn.Module)]
-        found: list[Any] = []
+        found: dict[Any, Any] = {}
         seen: set[int] = set()
         for module in (module for root in roots for module in root.modules()):
-            found.append(forward_hooks(module))
-            found += [
-                _setting(x, seen) for name, x in vars(module).items() if name not in _MODULE_TABLES
-            ]
-        for function in self._functions:
-            found += [_setting(x, seen) for x in _captured(function) if type(x) not in (int, list)]
-        return found
+            own = (x for name, x in vars(module).items() if name not in records.MODULE_TABLES)
+            found[id(module)] = forward_hooks(module), [_setting(x, seen) for x in own]
+        captured = (x for function in self._functions for x in _captured(function))
+        return found | {("captured", i): _setting(x, seen) for i, x in enumerate(captured)}
 
     @at_full_precision
     @torch.no_grad()
@@ -105,20 +106,18 @@ def _setting(value: Any, seen: set[int]) -> Any:
     """Something that is equal for equal settings. Other objects stand for themselves."""
     if type(value) in _SCALARS:
         return value if value == value else "nan"
-    if id(value) in seen or isinstance(value, Tensor):
+    if isinstance(value, Tensor):
+        return id(value), versions([value])
+    if id(value) in seen:
         return None
     seen.add(id(value))
-    if isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(type(value)):
-        value = list(getattr(value, "__dict__", {}).values())
-    elif isinstance(value, dict | list | tuple) and len(value) <= _LONGEST_SETTING:
-        value = list(value.values() if isinstance(value, dict) else value)
-    else:
-        return id(value)
-    return [_setting(item, seen) for item in value]
+    items = records.items(records.attributes(value) or value)
+    return id(value) if items is None else [_setting(item, seen) for item in items]
 
 
 def _captured(function: Any) -> Iterator[Any]:
     """The values that a function holds, or reads from its module."""
+    yield getattr(function, "__self__", function)
     if isinstance(function, partial):
         yield from (*function.args, *function.keywords.values())
     for cell in getattr(function, "__closure__", None) or ():

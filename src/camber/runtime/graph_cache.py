@@ -64,7 +64,7 @@ class GraphCache(Generic[Prepared]):
         self.fingerprint.require_same_tensors()
         # A graph does not survive a write to a parameter, even one of the same values.
         current = versions(self.passes.objective.model.parameters())
-        is_stale = current != self._versions or not self.fingerprint.has_same_settings()
+        is_stale = not self.fingerprint.has_same_settings() or current != self._versions
         if is_stale or claimed_bytes() not in self._claims:
             self._kept, self._versions = [], None
             yield from self._first_pass(data, prepare)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from operator import is_
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,9 +19,10 @@ from camber.autograd.modules import own_buffers, own_parameters, without_gradien
 from camber.autograd.tensors import set_version, storage_id, versions, view_base
 from camber.base.errors import CamberError
 from camber.objective import batches
+from camber.runtime import records
 
 _CONTAINERS = frozenset({dict, OrderedDict, defaultdict, list, set, deque})
-_PLAIN = frozenset({bool, int, float, str, tuple, type(None)})
+_PLAIN = frozenset({bool, int, float, str, type(None)})
 
 
 @contextmanager
@@ -107,7 +107,7 @@ class Isolation(Observer):
         self._undo = ExitStack()
         self._empty: list[Any] = []
         self._containers: list[tuple[Any, Any]] = []
-        self._records: set[int] = set()
+        self._seen: set[int] = set()
         self._data: list[tuple[Tensor, Tensor]] = []
         for module in modules:
             self._note_attributes(vars(module))
@@ -121,19 +121,28 @@ class Isolation(Observer):
 
     def _note_attributes(self, attributes: dict[str, Any]) -> None:
         self._containers.append((attributes, attributes.copy()))
-        for value in attributes.values():
-            if type(value) in _CONTAINERS:
-                if value:
-                    self._containers.append((value, value.copy()))
-                else:
-                    self._empty.append(value)
-            elif type(value) not in _PLAIN and id(value) not in self._records:
-                self._records.add(id(value))
+        for name, value in attributes.items():
+            if name in records.MODULE_TABLES and type(value) in _CONTAINERS:
+                self._note_container(value)
+            elif type(value) not in _PLAIN:
                 self._note_object(value)
 
+    def _note_container(self, container: Any) -> None:
+        if container:
+            self._containers.append((container, container.copy()))
+        else:
+            self._empty.append(container)
+
     def _note_object(self, value: Any) -> None:
-        if isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(type(value)):
-            self._note_attributes(getattr(value, "__dict__", {}))
+        if type(value) in _PLAIN or id(value) in self._seen:
+            return
+        self._seen.add(id(value))
+        for item in records.items(value) or ():
+            self._note_object(item)
+        if type(value) in _CONTAINERS:
+            self._note_container(value)
+        elif (attributes := records.attributes(value)) is not None:
+            self._note_attributes(attributes)
         elif (
             isinstance(value, np.ndarray)
             and value.flags.writeable
