@@ -5,13 +5,16 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test quick lint docs bench
 
 demo: .venv/installed
 	$(BIN)/camber demo --out camber-demo
 
 test: lint docs
 	$(BIN)/pytest -q -n 2
+
+quick: .venv/installed-dev
+	$(BIN)/pytest -q -n 2 -m "not slow"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

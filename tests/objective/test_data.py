@@ -169,13 +169,14 @@ def test_forward_returns_the_loss(problem, terms):
     assert_near(
         flat(camber.collect(objective, camber.DiagHessian())), problem.hessian.diagonal(), 1e-6
     )
-    for refused in (
-        lambda: camber.GGN(objective),
-        lambda: camber.collect(objective, camber.KFAC()),
-    ):
+    if terms == "mean":
+        assert_near(camber.GGN(objective).to_dense(), problem.ggn)
+    else:
         with pytest.raises(camber.CamberError, match="loss=None"):
-            refused()
-    if terms == "none":
+            camber.GGN(objective).to_dense()
+        with pytest.raises(camber.CamberError, match=r"loss=None|scalar"):
+            camber.collect(objective, camber.KFAC())
+    if terms != "hand-made":
         assert_near(
             flat(camber.collect(objective, camber.SampleGradients()), 1), problem.sample_gradients
         )

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import camber
-from tests.reference import Net, Problem, assert_near, classification, flat, mlp
+from tests.reference import Net, Problem, assert_near, classification, cut, flat, mlp
 
 
 def assert_curvature(problem, tolerance=1e-8):
@@ -106,6 +106,42 @@ def test_a_logistic_loss_written_with_logaddexp_at_large_logits():
     assert_near(camber.Hessian(objective).to_dense()[0, 0], expected, 1e-5)
 
 
+@pytest.mark.parametrize("is_own", [False, True])
+def test_a_hook_on_the_value_of_a_known_loss_counts(is_own):
+    def loss(output, target):
+        value = F.cross_entropy(output, target)
+        value.register_hook(torch.neg)
+        return value
+
+    problem = Problem(mlp(), loss, classification())
+    own = camber.Objective(
+        problem.model, data=problem.batch, forward=lambda m, b: loss(m(b[0]), b[1])
+    )
+    found = camber.collect(own if is_own else problem.objective(), camber.Gradient())
+    assert_near(flat(found), problem.gradient())
+
+
+@pytest.mark.slow
+def test_batches_of_graphs_as_they_are():
+    from torch_geometric import data, nn as graph_nn
+
+    def run(self, batch):
+        nodes = self.convolution(batch.x, batch.edge_index).tanh()
+        return graph_nn.global_mean_pool(nodes, batch.batch)
+
+    graphs = [
+        data.Data(torch.randn(n, 4).double(), torch.randint(n, (2, 6)), y=torch.randint(3, (1,)))
+        for n in (3, 6, 2, 5)
+    ]
+    model = Net(run, convolution=graph_nn.GCNConv(4, 3)).double()
+    whole, *parts = map(data.Batch.from_data_list, (graphs, graphs[:1], graphs[1:]))
+    losses = F.cross_entropy(model(whole), whole.y, reduction="none")
+    expected = torch.stack([Problem(model, None, None).slope(loss) for loss in losses])
+    for batches in (whole, parts):
+        objective = camber.Objective(model, nn.CrossEntropyLoss(), batches)
+        assert_near(flat(camber.collect(objective, camber.SampleGradients()), 1), expected)
+
+
 @pytest.fixture
 def transformers():
     return pytest.importorskip("transformers")
@@ -136,3 +172,26 @@ def test_cross_entropy_on_a_token_classifier(transformers, classes):
     batch = {"input_ids": tokens, "labels": tokens % classes}
     found = camber.collect(camber.Objective(model, nn.CrossEntropyLoss(), batch), camber.Loss())
     assert_near(found, model(**batch).loss.detach(), 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["causal", "regression"])
+def test_a_models_own_loss_serves_as_the_loss_written_out(transformers, task):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 17}
+    config = transformers.LlamaConfig(num_hidden_layers=1, num_labels=1, pad_token_id=0, **sizes)
+    mask = torch.arange(6) < torch.tensor([6, 3, 5, 2])[:, None]
+    tokens = torch.randint(1, 17, (4, 6)) * mask
+    if task == "causal":
+        model, loss = transformers.LlamaForCausalLM(config), camber.CausalLMLoss()
+        labels = tokens.masked_fill(~mask, -100)
+    else:
+        model, loss = transformers.LlamaForSequenceClassification(config), nn.MSELoss()
+        labels = torch.randn(4, 1)
+    batch = {"input_ids": tokens, "attention_mask": mask.long(), "labels": labels}
+    own = camber.Objective(model.eval(), data=cut(batch, 1, 3))
+    written, vector = camber.Objective(model, loss, batch), torch.randn(own.layout.size)
+    assert_near(camber.collect(own, camber.Loss()), model(**batch).loss.detach(), 1e-5)
+    for quantity in (camber.SampleGradients(), camber.DiagGGN()):
+        assert_near(*(flat(camber.collect(o, quantity)) for o in (own, written)), 1e-4)
+    assert_near(*(camber.GGN(o) @ vector for o in (own, written)), 1e-4)
+    assert_near(*(camber.collect(o, camber.KFLR()) @ vector for o in (own, written)), 1e-4)

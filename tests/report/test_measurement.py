@@ -124,7 +124,8 @@ def test_without_a_loss_function_the_rest_is_still_measured(reduction, missing):
     model, x, y = classifier()
 
     def forward(model, batch):
-        return F.cross_entropy(model(batch[0]), batch[1], reduction=reduction)
+        losses = F.cross_entropy(model(batch[0]), batch[1], reduction="none")
+        return losses.mean() if reduction == "mean" else losses
 
     report = report_on(camber.Objective(model, None, in_batches(x, y), forward=forward, seed=0))
     plain = report_on(camber.Objective(model, nn.CrossEntropyLoss(), in_batches(x, y), seed=0))

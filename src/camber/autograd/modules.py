@@ -52,6 +52,11 @@ def sharding_of(model: nn.Module) -> str | None:
     return None
 
 
+def gradient_hooks(tensor: Tensor) -> list[Any]:
+    """The hooks that were registered on this very tensor."""
+    return list((tensor._backward_hooks or {}).values())
+
+
 @contextmanager
 def without_gradient_hooks(parameters: list[Tensor]) -> Iterator[None]:
     """Puts the hooks of these leaf tensors aside."""

@@ -12,7 +12,6 @@ from camber.base.errors import require_choice, require_count
 from camber.curvature.jacobian import Linearization
 from camber.curvature.operator import CurvatureOperator, Product
 from camber.objective.losses.base import BatchLoss
-from camber.objective.losses.given import refuse_curvature
 from camber.objective.objective import Objective
 from camber.runtime.derivative_checks import DerivativeChecks
 from camber.runtime.micro_batch import MicroBatch
@@ -76,8 +75,6 @@ class GGN(CurvatureOperator):
         require_count("samples", samples, optional=True)
         middle = _exact if samples is None else partial(_sampled, samples)
         super().__init__(objective, partial(_prepare, middle), ordered=samples is not None)
-        if objective.loss is None:
-            refuse_curvature()
 
 
 def _empirical(per: str, coupled: str, micro_batch: MicroBatch) -> Middle:

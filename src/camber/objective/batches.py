@@ -49,6 +49,11 @@ def _is_text(leaf: Any) -> bool:
     return isinstance(leaf, list | tuple) and bool(leaf) and all(isinstance(s, str) for s in leaf)
 
 
+def is_graph(value: Any) -> bool:
+    """Whether it is a `Data` or a `Batch` of PyTorch Geometric."""
+    return any(kind.__module__ == "torch_geometric.data.data" for kind in type(value).__mro__)
+
+
 def leaves(tree: Batch, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
     if type(tree) in (tuple, list) and all(type(item) is Tensor for item in tree):
         return list(tree)  # This is the usual batch, and each call asks many times.

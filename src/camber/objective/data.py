@@ -33,7 +33,11 @@ def _may_be_splits(tensors: Sequence[Tensor]) -> bool:
 
 
 def _is_one_batch(data: Any, has_forward: bool) -> bool:
-    if isinstance(data, Tensor | Mapping) or not isinstance(data, Iterable):
+    if (
+        isinstance(data, Tensor | Mapping)
+        or batches.is_graph(data)
+        or not isinstance(data, Iterable)
+    ):
         return True
     if not isinstance(data, tuple | list):
         return False

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from camber.base.errors import CamberError
-from camber.objective.batches import Batch
+from camber.objective.batches import Batch, is_graph
 from camber.objective.losses.causal import CausalLMLoss, require_shifted_labels
 
 
@@ -29,6 +29,8 @@ def _default_forward(model: nn.Module, loss: Any, batch: Batch) -> tuple[Any, An
         return model(**keywords), batch.get("labels")
     if isinstance(batch, tuple | list) and len(batch) == 2:
         return model(batch[0]), batch[1]
+    if is_graph(batch):
+        return model(batch), batch.y
     form = type(batch).__name__ + (f" of {len(batch)}" if isinstance(batch, tuple | list) else "")
     raise CamberError(
         f"A batch is a {form}, and neither (x, y) nor a mapping. Say how to run it with "

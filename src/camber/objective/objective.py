@@ -25,13 +25,14 @@ class Objective:
 
     Args:
         model: Any module, as it is.
-        loss: A `torch.nn` loss or any function `(output, target) -> scalar`. With `None`,
-            `forward` returns the loss itself: a scalar, or one value per sample.
+        loss: A `torch.nn` loss or any function `(output, target) -> scalar`. With `None`, the
+            model's own `.loss` serves, or what `forward` returns: a scalar, or a value per sample.
+            If a cross-entropy or a squared error gave that scalar, its input counts as the output.
         data: One batch (a tuple, a mapping, a tensor, or a list of tensors), or any other iterable
             of batches. Samples lie along axis 0. Batches are moved to the model's device.
         forward: `(model, batch) -> (output, target)`. By default `(x, y)` gives `model(x), y`; a
-            mapping is passed as keywords, less `labels`, which is the target; and a Hugging Face
-            output stands for its logits.
+            mapping is passed as keywords, less `labels`, which is the target; a PyTorch Geometric
+            batch gives `model(batch), batch.y`; and a Hugging Face output stands for its logits.
         params: Names, glob patterns, modules or tensors. Default: all that require grad.
         penalty: `(model) -> scalar`, added once. It enters `Loss`, `Gradient`, `Hessian` and the
             summed `DiagHessian`, and nothing else.
@@ -53,8 +54,8 @@ class Objective:
     def __init__(
         self,
         model: nn.Module,
-        loss: Callable[[Any, Any], Tensor] | None,
-        data: Any,
+        loss: Callable[[Any, Any], Tensor] | None = None,
+        data: Any = None,
         *,
         forward: Callable[[Any, Any], Any] | None = None,
         params: Any = None,
@@ -71,6 +72,11 @@ class Objective:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise InvalidArgument(f"model must be an nn.Module, not a {type(model).__name__}.")
+        if data is None:
+            raise InvalidArgument(
+                "The data is missing. Pass Objective(model, loss, data), or "
+                "Objective(model, data=data) for a model that returns its own loss."
+            )
         if isinstance(loss, type):
             raise InvalidArgument(f"loss is a class. Pass an instance: {loss.__name__}().")
         functions = {"loss": loss, "forward": forward, "penalty": penalty, "weight": weight}

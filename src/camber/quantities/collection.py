@@ -15,7 +15,6 @@ from camber.base.float32 import in_full_float32
 from camber.base.quantities import KFRA, Gradient, KroneckerQuantity, Quantity
 from camber.hbp.kfra import kfra
 from camber.linalg.kronecker import KroneckerOperator
-from camber.objective.losses.given import refuse_curvature
 from camber.objective.objective import Objective
 from camber.per_sample.workspace import Workspace
 from camber.quantities import gram, hessian_diagonal, statistics  # noqa: F401 (they register)
@@ -75,11 +74,6 @@ def _reduce(objective: Objective, plan: Plan, quantities: list[Quantity]) -> lis
     )
     with Ranks(objective.group, objective.model, plan.like).failing_together():
         reducers = active = _reducers(quantities, job)
-    if objective.loss is None and {r.source for r in reducers if r.order < 2} - {
-        None,
-        LossGradient(),
-    }:
-        refuse_curvature()
     plan = replace(
         plan,
         order=max(reducer.order for reducer in reducers),

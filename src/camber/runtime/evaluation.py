@@ -16,7 +16,7 @@ from camber.base.errors import CamberError
 from camber.cpu.channels_last import ChannelsLast
 from camber.objective import batches
 from camber.objective.forward import run_forward
-from camber.objective.losses.base import BatchLoss
+from camber.objective.losses.base import BatchLoss, folded_owner
 from camber.objective.losses.general import GeneralLoss
 from camber.objective.losses.given import GivenLoss
 from camber.objective.losses.links import find_link
@@ -125,9 +125,7 @@ class Evaluator:
         run, samples, has_hooks = forward.run, forward.count(), forward.run.has_hooks
         outputs, target = run.result
         if self.objective.loss is None:
-            loss: BatchLoss = GivenLoss(outputs, samples, forward.known_losses.weight())
-            if (known := forward.known_losses.source_of(outputs)) is not None:
-                loss.weigh(known[0].reduction, known[0].weight)
+            loss = self._own_loss(outputs, samples, forward.known_losses)
         else:
             loss, is_hooked = self.loss_of(outputs, target, samples, forward.seed, run.changes)
             has_hooks |= is_hooked
@@ -146,6 +144,17 @@ class Evaluator:
             linearity=self.runner.linearity,
             notes=forward.notes,
         )
+
+    def _own_loss(self, value: Tensor, samples: int, recorder: Recorder) -> BatchLoss:
+        """The loss that the model returned. If a known loss gave it, its input is the output."""
+        known, others = recorder.source_of(value) or (None, [])
+        if known and not any(depends_on(x, self.plan.leaves) for x in others):
+            known.samples, known.owner = samples, folded_owner(known.output, samples)
+            return known
+        loss = GivenLoss(value, samples, recorder.weight())
+        if known:
+            loss.weigh(known.reduction, known.weight)
+        return loss
 
     def loss_of(
         self, outputs: Any, target: Any, samples: int, seed: int, after: Changes

@@ -1,4 +1,4 @@
-"""A loss that `forward` returns itself, so that there is no output to split at."""
+"""A loss that `forward` returns itself, with no known loss at its end to split it at."""
 
 from collections.abc import Iterator
 from typing import NoReturn
@@ -13,9 +13,10 @@ from camber.objective.losses.base import BatchLoss, SignedCotangent, folded_owne
 
 def refuse_curvature() -> NoReturn:
     raise CamberError(
-        "There is no output at which to split the GGN with loss=None, or where the loss itself "
-        "differentiates the model. Have `forward` return (output, target), with any derivative in "
-        "the output, and pass the loss as `loss`. Or use the Hessian."
+        "There is no output at which to split the GGN. With loss=None, the loss must be the result "
+        "of one cross-entropy or squared error, and no loss may itself differentiate the model. "
+        "Have `forward` return (output, target), with any derivative in the output, and pass the "
+        "loss as `loss`. Or use the Hessian."
     )
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from camber.autograd.graph import COPIES, REARRANGEMENTS, RESHAPES, kind
-from camber.autograd.modules import forward_hooks
+from camber.autograd.modules import forward_hooks, gradient_hooks
 from camber.autograd.overrides import Overrides, Overriding
 from camber.autograd.tensors import versions
 from camber.objective.losses import elementwise, softmax
@@ -89,6 +89,8 @@ class Recorder(Overriding):
         given = {name: value for name, value in options.items() if value is not None}
         reduction = given.pop("reduction", "mean")
         understood = reduction in ("mean", "sum") and set(given) <= _OPTIONS[function]
+        if understood and input.ndim == target.ndim == 0:  # A batch of one, after `squeeze()`.
+            input, target = input[None], target[None]
         if not (understood and KNOWN[function].accepts(input, target)):
             return function(input, target, **options)
         build: Callable[..., KnownLoss] = KNOWN[function]
@@ -101,8 +103,8 @@ class Recorder(Overriding):
 
     def source_of(self, value: Any) -> tuple[KnownLoss, list[Tensor]] | None:
         """The call that returned `value`, if nothing was done to it since (`loss += …` is not)."""
-        found = (call[1:] for call in self.calls if call[0] is value and not any(versions([value])))
-        return next(found, None)
+        found = next((call[1:] for call in self.calls if call[0] is value), None)
+        return None if found is None or any(versions([value])) or gradient_hooks(value) else found
 
     def weight(self) -> float | None:
         """What the recorded means divide by, if there are some and they agree."""
