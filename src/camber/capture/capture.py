@@ -149,22 +149,14 @@ class Capture:
             return self._factor([step], _Cotangents({step.node: cotangent}))[0]
 
     def _factor(self, route: Route, cotangents: "_Cotangents") -> list[Factored]:
-        found = []
+        found, samples = [], self.micro_batch.samples
         for step in route:
             if isinstance(step, Through):
                 if onward := self._factor(step.onward, cotangents):
-                    shared = SampleGradient(
-                        output_shape(step.node), onward, self.micro_batch.samples
-                    )
+                    shared = SampleGradient(output_shape(step.node), onward, samples)
                     found.append(self._through(step, shared))
             elif cotangents.reached[step.node] is not None:
-                sorter = Sorter(
-                    step.owners,
-                    self.micro_batch.samples,
-                    self.workspace,
-                    self._allowance,
-                    step.anchor,
-                )
+                sorter = Sorter(step.owners, samples, self.workspace, self._allowance, step.anchor)
                 found.append(step.use.factor(cotangents.for_use(step, sorter), sorter))
         return found
 
@@ -228,7 +220,7 @@ class _Cotangents:
 
 
 def _into_layers(routes: dict[str, Route]) -> list[_Layer]:
-    """Joins the parameters that share an anchor."""
+    """Joins each linear map's weight with its bias, and so with all that is tied to either."""
     by_anchor: dict[int | None, list[str]] = {}
     groups = {name: [name] for name in routes}
     for name, route in routes.items():

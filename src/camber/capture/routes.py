@@ -36,7 +36,7 @@ class Direct:
 
     Attributes:
         node: Where its cotangent is read.
-        anchor: The number of the linear map that it is, or is the bias of.
+        anchor: A number that a linear map shares with its bias.
     """
 
     node: Node
@@ -92,15 +92,11 @@ class Router:
         routes: dict[str, Route] = {}
         with micro_batch.linearity.paused():
             # Without a trace, each round probes the uses that the one before has reached.
-            while waiting := [
-                name for name in self.leaves if name not in routes and name not in self.slow
-            ]:
+            while waiting := [n for n in self.leaves if n not in routes and n not in self.slow]:
                 for name in waiting:
-                    self._is_settled = True
+                    self._is_settled, operand = True, stand_in(parameters[name].shape)
                     try:
-                        route = self._follow(
-                            self.leaves[name], 0, stand_in(parameters[name].shape), 0
-                        )
+                        route = self._follow(self.leaves[name], 0, operand, 0)
                         routes |= {name: route} if self._is_settled else {}
                     except _NoRoute as reason:
                         self.slow[name] = str(reason)

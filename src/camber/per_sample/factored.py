@@ -23,7 +23,7 @@ class Factored:
         cotangents: With a role, the (N, T, G, O) cotangents of the use's output.
         inputs: For a map, its `Inputs`. For a table, the (N, T) indices.
         valid: (N, T) which rows exist, if samples have unequal numbers of them.
-        anchor: The same for a linear map and for its bias, and for no other uses.
+        anchor: A number that a linear map shares with its bias, and with no other use.
     """
 
     role: str | None = None

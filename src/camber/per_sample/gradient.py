@@ -17,6 +17,8 @@ SUM, SQUARES, NORMS = "sum", "squares", "norms"
 class SampleGradient:
     """The gₙ of one tensor, for one cotangent of the output. Its moments are to be read only.
 
+    The moments are `sum`, `squares` and `norms`. Each is computed once.
+
     Args:
         uses: What each use of the tensor gives.
         wanted: The moments that will be asked for. One pass over the gradients gives them all.
@@ -127,14 +129,11 @@ class SampleGradient:
     def _weighted_sum(self, weights: Tensor | None) -> Tensor:
         totals = []
         for part in self._parts:
-            total = part.sum(weights)
-            for chunk in (
-                self.workspace.chunks(self.samples, part.working_entries) if total is None else ()
-            ):
-                rows = part.materialize(chunk).reshape(-1, part.view.entries)
-                total = summed_rows(
-                    rows if weights is None else rows.mul_(weights[chunk, None]), total
-                )
+            if (total := part.sum(weights)) is None:
+                for chunk in self.workspace.chunks(self.samples, part.working_entries):
+                    rows = part.materialize(chunk).reshape(-1, part.view.entries)
+                    rows = rows if weights is None else rows.mul_(weights[chunk, None])
+                    total = summed_rows(rows, total)
             assert total is not None
             totals.append(part.view.expand(total, self.shape))
         return sum(totals[1:], totals[0])
@@ -155,7 +154,7 @@ class SampleGradient:
         products = self.whole.inner(other.whole)
         if products is None:
             products = self.workspace.like.new_empty(self.samples, other.samples)
-            for columns, right in other._as_rows():  # These may need backward passes, so come once.
+            for columns, right in other._as_rows():  # Outside, as each may take backward passes.
                 for rows, left in self._as_rows():
                     products[rows, columns] = left @ right.T
         return products

@@ -13,7 +13,7 @@ class Inputs:
     """(N, T, G, I) inputs. Indexing with a slice of the samples gives theirs in the working type.
 
     Args:
-        make: Does that.
+        make: Maps a slice of the samples to their inputs.
         is_copied: Whether `make` takes new memory, as the patches of a convolution do.
 
     Attributes:

@@ -13,7 +13,11 @@ from camber.per_sample.workspace import Workspace
 
 
 class Linear(Factored):
-    """gₙ = Σₜ sₙₜ aₙₜᵀ in each group, for cotangents s and inputs a. Its view is (G, O, …I)."""
+    """gₙ = Σₜ sₙₜ aₙₜᵀ, for (N, T, G, O) cotangents s and (N, T, G, I) inputs a.
+
+    Each of N samples has T rows, such as tokens or pixels. The weight is G matrices of O × I, as
+    that of a grouped convolution is. In its view, I may be split into several axes.
+    """
 
     role = "map"
     inputs: Inputs
@@ -31,10 +35,8 @@ class Linear(Factored):
         self.cotangents, self.inputs, self.valid, self.anchor = cotangents, inputs, valid, anchor
 
     def materialize(self, samples: slice) -> Tensor:
-        left, right = (
-            self.cotangents[samples].permute(0, 2, 3, 1),
-            self.inputs[samples].transpose(1, 2),
-        )
+        left = self.cotangents[samples].permute(0, 2, 3, 1)  # (n, G, O, T)
+        right = self.inputs[samples].transpose(1, 2)  # (n, G, T, I)
         products = left * right if self.has_one_row else left @ right
         return products.view(len(products), *self.view.size)
 
@@ -86,16 +88,13 @@ class Linear(Factored):
         if not isinstance(other, Linear) or other.view != self.view:
             return None
         pairs = self.cotangents.shape[:3].numel() * other.cotangents.shape[:2].numel()
-        if (
-            self._gram_cost * other.cotangents.shape[1] > 1
-            or pairs > self.workspace.chunk_entries()
-        ):
+        is_costly = self._gram_cost * other.cotangents.shape[1] > 1
+        if is_costly or pairs > self.workspace.chunk_entries():
             return None
         pattern = "ntgo,msgo->gntms"
         products = torch.einsum(pattern, self.cotangents, other.cotangents)
-        return products.mul_(torch.einsum(pattern, self.inputs[ALL], other.inputs[ALL])).sum(
-            (0, 2, 4)
-        )
+        products *= torch.einsum(pattern, self.inputs[ALL], other.inputs[ALL])
+        return products.sum((0, 2, 4))
 
     def project(
         self, outputs: Tensor | None, inputs: Tensor | None, offset: Tensor | None = None

@@ -38,7 +38,7 @@ class Lookup(Factored):
         self._values = cotangents
 
     def _keys(self, samples: slice) -> Tensor:
-        """The rows that the lookups reach, if each sample has a table of its own."""
+        """The row of each lookup in a stack of tables, one for each sample."""
         indices = self.inputs[samples]
         starts = torch.arange(len(indices), device=indices.device) * self.view.size[0]
         return (indices + starts[:, None]).flatten()
@@ -57,9 +57,8 @@ class Lookup(Factored):
 
     def materialize(self, samples: slice) -> Tensor:
         values = self._values[samples]
-        return self._table(self._keys(samples), values.flatten(0, 1), len(values)).view(
-            len(values), -1
-        )
+        tables = self._table(self._keys(samples), values.flatten(0, 1), len(values))
+        return tables.view(len(values), -1)
 
     def sum(self, weights: Tensor | None = None) -> Tensor:
         values = self._values if weights is None else self._values * weights.view(-1, 1, 1)

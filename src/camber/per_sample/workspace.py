@@ -12,7 +12,7 @@ _CACHED_BYTES, _LARGEST_BYTES = 2**23, 2**26
 
 @dataclass(frozen=True, eq=False)
 class Workspace:
-    """What a graph does not bound, such as per-sample gradients, is made in chunks of samples.
+    """Tensors that can outgrow the graph, as per-sample gradients can, are made in chunks.
 
     Attributes:
         like: An empty tensor of the type and on the device of the results.

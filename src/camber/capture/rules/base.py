@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -81,18 +80,6 @@ Rule = Callable[[Node, Tensor], Use | None]
 
 RULES: dict[tuple[str | type, int], Rule] = {}
 """By the operand's position, and the node's kind or the class of its `torch.autograd.Function`."""
-
-R = TypeVar("R", bound=Rule)
-
-
-def rule(*keys: tuple[str, int]) -> Callable[[R], R]:
-    """Registers a rule under these keys."""
-
-    def register(function: R) -> R:
-        RULES.update(dict.fromkeys(keys, function))
-        return function
-
-    return register
 
 
 def rule_for(node: Node, position: int) -> Rule | None:

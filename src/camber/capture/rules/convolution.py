@@ -7,14 +7,13 @@ from torch import Tensor
 
 from camber.autograd.decompositions import per_axis
 from camber.autograd.graph import Node, output_shape, saved
-from camber.capture.rules.base import Sorter, Use, rule
+from camber.capture.rules.base import RULES, Sorter, Use
 from camber.per_sample.inputs import ALL, Inputs
 from camber.per_sample.linear import Linear
 from camber.per_sample.patches import Patches, Window
 from camber.per_sample.views import StridedView
 
 
-@rule(("Convolution", 1))
 class Convolution(Use):
     label, row_axes, keeps_factors = "convolution", (0,), True
 
@@ -40,3 +39,6 @@ class Convolution(Use):
         if valid is not None:
             valid = torch.repeat_interleave(valid, math.prod(self._window.positions), 1)
         return Linear(self._view, sort.workspace, cotangents, patches, valid, sort.anchor)
+
+
+RULES["Convolution", 1] = Convolution

@@ -39,10 +39,8 @@ class CustomUse(Use):
         weights = uniform((len(rows),), rows, torch.Generator().manual_seed(0))
         weighted = (cotangent.movedim(0, -1) * weights).movedim(-1, 0).to(cotangent)
         given = [g for g in run_node(self.node, weighted) if g is not None]
-        ours, size = (
-            torch.tensordot(weights, rows, 1),
-            torch.tensordot(weights, rows.abs(), 1).norm(),
-        )
+        ours = torch.tensordot(weights, rows, 1)
+        size = torch.tensordot(weights, rows.abs(), 1).norm()
         tolerance = torch.finfo(cotangent.dtype).eps ** 0.5 * size
         if not any(_distance(g, ours) <= tolerance for g in given):
             raise CamberError(

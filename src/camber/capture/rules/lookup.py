@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from camber.autograd.graph import Node, saved
-from camber.capture.rules.base import Sorter, Use, rule
+from camber.capture.rules.base import RULES, Sorter, Use
 from camber.per_sample.lookup import Lookup
 from camber.per_sample.views import StridedView
 
@@ -24,28 +24,28 @@ class TableRows(Use):
         cotangents, valid = cotangent.reshape(*indices.shape, -1), sort.valid
         if self._padding >= 0:
             is_used = indices != self._padding
-            cotangents, valid = (
-                cotangents * is_used[..., None],
-                is_used if valid is None else is_used & valid,
-            )
+            cotangents = cotangents * is_used[..., None]
+            valid = is_used if valid is None else is_used & valid
         return Lookup(self._view, sort.workspace, cotangents, indices, valid)
 
 
-@rule(("Embedding", 0))
 def _embedding(node: Node, table: Tensor) -> Use | None:
     if saved(node, "scale_grad_by_freq"):
         return None
     return TableRows(table, saved(node, "indices"), saved(node, "padding_idx"))
 
 
-@rule(("Index", 0))
 def _index(node: Node, table: Tensor) -> Use | None:
     first, *others = saved(node, "indices")
     is_lookup = first is not None and first.dtype not in (torch.bool, torch.uint8)
     return TableRows(table, first) if is_lookup and all(x is None for x in others) else None
 
 
-@rule(("IndexSelect", 0))
 def _index_select(node: Node, table: Tensor) -> Use | None:
     along_rows = table.ndim > 0 and saved(node, "dim") % table.ndim == 0
     return TableRows(table, saved(node, "index").flatten()) if along_rows else None
+
+
+RULES.update(
+    {("Embedding", 0): _embedding, ("Index", 0): _index, ("IndexSelect", 0): _index_select}
+)
