@@ -75,6 +75,21 @@ def test_an_output_that_is_no_tensor_and_an_inner_activation():
         close(p.grad_batch, sample_gradients(shares, p))
 
 
+@pytest.mark.slow
+def test_the_output_of_a_hugging_face_model_keeps_its_type():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=5, n_positions=3, n_embd=4, n_layer=1, n_head=2)
+    model, tokens = transformers.GPT2LMHeadModel(config).double().eval(), torch.randint(5, (4, 3))
+    plain = type(model(tokens))
+    output = extend(model)(tokens)
+    assert type(output) is plain
+    assert output.logits is output["logits"]
+    with backpack(ext.BatchGrad()):
+        output.logits.sin().sum().backward()
+    weight = model.lm_head.weight
+    close(weight.grad_batch, sample_gradients(model(tokens).logits.sin().sum((1, 2)), weight))
+
+
 def test_the_states_of_a_recurrent_layer():
     rnn, x = extend(nn.GRU(3, 2, 2).double()), torch.stack([X, X.cos()])
 

@@ -36,3 +36,25 @@ def test_operators(curvlinops, name, options, ours):
     theirs = getattr(curvlinops, f"{name}LinearOperator")(model, loss, params, data, **options)
     v = torch.randn(theirs.shape[1]).double()
     close(ours(camber.Objective(model, loss, data)) @ v, (theirs @ v).detach())
+
+
+@pytest.mark.parametrize("loss", [nn.MSELoss, nn.BCEWithLogitsLoss])
+@pytest.mark.parametrize(("reduction", "factor"), [("mean", 3), ("sum", 1)])
+@pytest.mark.parametrize("positions", [(), (2,)])
+def test_the_empirical_fisher_of_elementwise_losses(curvlinops, loss, reduction, factor, positions):
+    model, loss = nn.Linear(4, 3).double(), loss(reduction=reduction)
+    x, y = torch.randn(5, *positions, 4).double(), torch.randint(2, (5, *positions, 3)).double()
+    theirs = curvlinops.EFLinearOperator(model, loss, list(model.parameters()), [(x, y)])
+    objective = camber.Objective(model, loss, (x.flatten(0, -2), y.flatten(0, -2)))
+    v = torch.randn(15).double()
+    close(factor * (camber.EmpiricalFisher(objective) @ v), (theirs @ v).detach())
+
+
+def test_reduced_factors_with_a_loss_at_each_position(curvlinops):
+    model, loss = nn.Linear(4, 3).double(), nn.MSELoss()
+    data = [(torch.randn(6, 5, 4).double(), torch.randn(6, 5, 3).double())]
+    options = {"fisher_type": "type-2", "kfac_approx": "reduce"}
+    theirs = curvlinops.KFACLinearOperator(model, loss, list(model.parameters()), data, **options)
+    ours = camber.collect(camber.Objective(model, loss, data), camber.KFLR(sharing="reduce"))
+    v = torch.randn(15).double()
+    close(5 * (ours @ v), (theirs @ v).detach())

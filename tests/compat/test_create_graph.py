@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from camber import CamberError
 from camber.compat.backpack import backpack, extend, extensions as ext
-from tests.compat.references import close, hessian_block
+from tests.compat.references import close, hessian_block, slope
 from tests.compat.test_backpack_models import (
     LABELS,
     REALS,
@@ -104,9 +104,9 @@ def sequences():
         resnet,
         reused,
         normalised,
-        checkpointed,
         batch_norm_first,
-        norms,
+        pytest.param(checkpointed, marks=pytest.mark.slow),
+        pytest.param(norms, marks=pytest.mark.slow),
         pytest.param(transformer, marks=pytest.mark.slow),
     ],
 )
@@ -169,6 +169,40 @@ def test_products_are_differentiable_in_the_vector(extension, create_graph):
         product = getattr(bias, extension().savefield)(v)
     block = hessian_block(F.cross_entropy(model(x), Y), bias)
     close(torch.autograd.grad(v @ product / 2, v)[0], block @ v.detach())
+
+
+@pytest.mark.parametrize("has_norm", [False, True])
+def test_a_second_derivative_is_right_or_refused(has_norm):
+    middle = nn.LayerNorm(3) if has_norm else nn.Tanh()
+    model, x = extend(nn.Sequential(nn.Linear(3, 3), middle).double()), vectors().requires_grad_()
+    with backpack(ext.BatchL2Grad()):
+        cross_entropy(model(x)).backward(create_graph=True)
+    shares = F.cross_entropy(model(x), Y, reduction="none") / N
+    expected = sum(slope(share, model[0].weight).square().sum() for share in shares)
+    found = model[0].weight.batch_l2.sum()
+    close(slope(found, x), slope(expected, x).detach())
+    if has_norm:
+        with pytest.raises(CamberError, match="twice"):
+            hessian_block(found, x)
+    else:
+        close(hessian_block(found, x), hessian_block(expected, x))
+
+
+@pytest.mark.parametrize("samples", [1, 3])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_lower_precision(samples, autocast, device):
+    (model, x), extensions, found = convolutional(), [*FIRST_ORDER, ext.KFLR(), *HESSIAN], []
+    for dtype in (torch.float64, torch.float32):
+        model, inputs = extend(model.to(dtype)), x[:samples].to(dtype).requires_grad_()
+        with torch.autocast(device.type, torch.bfloat16, autocast and dtype == torch.float32):
+            total = scores(model, inputs, extend(SecondClass()), extensions, True).sum()
+        found.append(torch.autograd.grad(total, inputs)[0].double())
+    close(found[1], found[0], 0.2 if autocast else 1e-3)
+
+
+class SecondClass(nn.CrossEntropyLoss):
+    def forward(self, output):
+        return super().forward(output, torch.ones_like(output[:, 0], dtype=torch.long))
 
 
 class Once(torch.autograd.Function):

@@ -136,6 +136,7 @@ def mean_over_batches(model, loader, criterion):
     return sum(dense(model, x, y, criterion) for x, y in loader) / len(loader)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("criterion", [F.cross_entropy, squared_sum, root_mean_square])
 def test_every_hook_of_the_original(problem, criterion):
     model, x, y, loader = problem

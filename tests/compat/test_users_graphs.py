@@ -163,11 +163,12 @@ def test_rows_that_mix_give_the_gradients_of_the_samples_losses(name):
         close(p.grad_batch, sample_gradients(F.cross_entropy(model(x), Y, reduction="none"), p))
 
 
-def test_a_plain_network_takes_no_pass_to_find_its_samples(monkeypatch):
+@pytest.mark.parametrize("extension", [ext.BatchGrad, ext.DiagGGNMC])
+def test_a_plain_network_takes_no_pass_to_find_its_samples(monkeypatch, extension):
     layers = nn.Conv2d(1, 2, 2), nn.BatchNorm2d(2), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()
     model, passes = extend(nn.Sequential(*layers, nn.Linear(2, 3)).eval()), []
     grad = torch.autograd.grad
     monkeypatch.setattr(torch.autograd, "grad", lambda *a, **k: passes.append(a) or grad(*a, **k))
-    with backpack(ext.BatchGrad()):
-        model(torch.randn(64, 1, 3, 3)).square().sum().backward()
+    with backpack(extension()):
+        extend(nn.MSELoss())(model(torch.randn(64, 1, 3, 3)), torch.zeros(64, 3)).backward()
     assert len(passes) == 2  # One through the loss, and one through the model.

@@ -55,7 +55,7 @@ _NO_LOSS = (
 
 
 class BackwardPass:
-    """The graph behind a scalar, as far as extended modules made it.
+    """The graph behind a scalar `root`, and the calls of extended modules in it.
 
     Args:
         create_graph: Whether the results are to be differentiable.
@@ -105,11 +105,12 @@ class BackwardPass:
             for name, parameter in module.named_parameters()
         ]
         # A parent whose children were called on their own may have parameters too.
+        others = EXTENDED if nodes.keys() - {id(parameter) for _, _, parameter in named} else ()
         named += [
             (module, f"{name} of {type(module).__name__} {index}", parameter)
-            for index, module in enumerate(EXTENDED)
-            for name, parameter in module._parameters.items()
-            if parameter is not None and id(parameter) in nodes
+            for index, module in enumerate(others)
+            for name, parameter in module.named_parameters(recurse=False)
+            if id(parameter) in nodes
         ]
         for module, name, parameter in named:
             if id(parameter) in nodes:
@@ -132,7 +133,7 @@ class BackwardPass:
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        """The setting in which extensions differentiate the graph."""
+        """Within this, the extensions' passes reach no `.grad` and no parameter's hooks."""
         alive = (seen() for visit in self.visits for seen in visit.seen)
         with ExitStack() as stack:
             stack.enter_context(without_autocast(self.job.like.device.type))
@@ -160,7 +161,7 @@ class BackwardPass:
 
     @property
     def counts(self) -> Counts:
-        """The cotangents carry every factor, so the engine sees a plain sum."""
+        """The mean's 1/N is already in the cotangents, so the engine sees a summed loss."""
         return Counts(self.samples, 1, 1, "sum")
 
     @cached_property

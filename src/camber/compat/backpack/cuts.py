@@ -1,4 +1,7 @@
-"""Where the graph behind a loss is cut, so that what lies before the cut is split by sample."""
+"""Divides the graph behind a loss at the outputs of extended modules.
+
+Before this cut, gradients are split by sample. What comes after it only supplies the cotangents.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -25,10 +28,10 @@ def edge_of(tensor: Tensor) -> Edge:
 
 @dataclass
 class Cut:
-    """The first candidates that the paths back from a root meet.
+    """The module outputs that the backward pass from a root reaches first.
 
     Attributes:
-        edges: Those candidates.
+        edges: Those outputs.
         penalties: The terms of the root that depend on parameters alone.
     """
 
@@ -54,7 +57,7 @@ def _blocked(index: int, cotangents: tuple[Any, ...]) -> tuple[Any, ...]:
 def find_cut(
     root: Tensor, graph: Graph, candidates: Collection[Edge], leaves: Collection[Node], fault: str
 ) -> Cut:
-    """Raises with the message `fault` if `leaves` get around the cut other than as a penalty."""
+    """Cuts at some of the `candidates`. Raises `fault` if `leaves` bypass them but in a penalty."""
     users: dict[Node, list[Node]] = defaultdict(list)
     met: dict[Edge, list[Node]] = defaultdict(list)
     pending: list[Node] = [root.grad_fn]

@@ -24,10 +24,24 @@ from camber.objective.losses.elementwise import BinaryCrossEntropyWithLogits, Sq
 from camber.objective.losses.softmax import CrossEntropy
 from camber.runtime.micro_batch import MicroBatch
 
+_NORMS = ("NativeLayerNorm", "NativeGroupNorm", "FusedRmsNorm")
+
 
 def with_graph_of(value: Tensor, formula: Tensor) -> Tensor:
     """`value`, with the derivative of `formula`."""
     return value + (formula - formula.detach()).to(value) if formula.requires_grad else value
+
+
+def differentiable(value: Tensor, formula: Tensor, found: BackwardPass, savefield: str) -> Tensor:
+    """`with_graph_of` for a result. It refuses a second derivative that would be wrong."""
+    result = with_graph_of(value, formula)
+    if result.requires_grad and (norms := _fused_norms(found)):
+        # The result is a first derivative of the model, so its second is the model's third.
+        message, root = f"`{savefield}` cannot be differentiated twice. {_third(norms)}", found.root
+        result.register_hook(
+            lambda g: g + _Refusal.apply(message, root).to(g) if torch.is_grad_enabled() else None
+        )
+    return result
 
 
 def refusing(value: Tensor, found: BackwardPass, savefield: str, reason: str) -> Tensor:
@@ -55,16 +69,21 @@ def reproduces(formula: Tensor, value: Tensor, found: BackwardPass) -> bool:
 
 
 def require_third_derivative(found: BackwardPass) -> None:
-    """PyTorch's fused norms take their statistics for constants in their third derivative."""
-    norms = {
+    if doubtful := _fused_norms(found) | untrusted(found.after_parameters):
+        raise CamberError(_third(doubtful))
+
+
+def _third(kinds: set[str]) -> str:
+    return f"PyTorch's third derivative of {', '.join(sorted(kinds))} is not known to be right."
+
+
+def _fused_norms(found: BackwardPass) -> set[str]:
+    """These take their statistics for constants in their third derivative."""
+    return {
         kind(node)
         for node in found.after_parameters
-        if kind(node) == "NativeLayerNorm"
-        or (kind(node) in BATCH_NORMS and saved(node, "training"))
+        if kind(node) in _NORMS or (kind(node) in BATCH_NORMS and saved(node, "training"))
     }
-    if doubtful := norms | untrusted(found.after_parameters):
-        names = ", ".join(sorted(doubtful))
-        raise CamberError(f"PyTorch's third derivative of {names} is not known to be right.")
 
 
 def loss_gradients(found: BackwardPass) -> Gradients:

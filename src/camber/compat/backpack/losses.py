@@ -136,13 +136,13 @@ class WeightedSum(BatchLoss):
         return joined([term.factor * term.loss.gradient() for term in self.parts])
 
     def start(self, *, differentiable: bool = False) -> tuple[Tensor, Tensor]:
-        slopes = []
+        derivatives = []
         for term in self.parts:
-            root, slope = term.loss.start(differentiable=differentiable)
+            root, gradient = term.loss.start(differentiable=differentiable)
             if root is not term.loss.output:
-                slope = _slope(term.loss, root)
-            slopes.append(term.factor * slope)
-        return self.output, joined(slopes)
+                gradient = _loss_gradient(term.loss, root)
+            derivatives.append(term.factor * gradient)
+        return self.output, joined(derivatives)
 
     def sample_totals(self) -> Tensor:
         return torch.stack([t.factor * t.loss.sample_totals() for t in self.parts]).sum(0)
@@ -183,12 +183,12 @@ class WeightedSum(BatchLoss):
         return self.columns(lambda loss: loss.sampled_sqrt_hessian(count, generator))
 
 
-def _slope(loss: BlockLoss, total: Tensor) -> Tensor:
+def _loss_gradient(loss: BlockLoss, total: Tensor) -> Tensor:
     """∂total/∂output, with a graph."""
-    if isinstance(loss, GeneralLoss):  # it may have seen several outputs, and not them joined
+    if isinstance(loss, GeneralLoss):  # Its graph starts at separate outputs, not the joined one.
         total = loss.evaluate(*loss.arguments_at(loss.output))[0]
-    slope = before_hooks(total, [get_gradient_edge(loss.output)], create_graph=True)[0]
-    return torch.zeros_like(loss.output) if slope is None else slope
+    gradient = before_hooks(total, [get_gradient_edge(loss.output)], create_graph=True)[0]
+    return torch.zeros_like(loss.output) if gradient is None else gradient
 
 
 def roots_by_output(loss: BlockLoss) -> Iterator[SignedCotangent]:

@@ -1,11 +1,14 @@
-"""`extend`: notes the module calls of a forward pass, and hangs the notes on its graph.
+"""`extend`: records the module calls of a forward pass, and stores the record in its graph.
 
-The notes belong to the node of a copy of the outermost call's output. They refer only to what
-comes before that node, so they form no cycle and live exactly as long as the graph's buffers.
+The outermost module returns a copy of its output, and the record goes into the metadata of that
+copy's node. It refers only to earlier nodes, so it forms no reference cycle, and it is freed with
+the graph's saved tensors.
 """
 
+import copy
 import sys
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 from types import FrameType
@@ -14,10 +17,9 @@ from weakref import WeakSet, ref
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.loss import _Loss
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.hooks import RemovableHandle
 
+from camber.autograd.hooks import OwnHook
 from camber.autograd.interception import pass_keeps_graph
 from camber.autograd.overrides import is_transformed
 from camber.base.errors import InvalidArgument
@@ -156,8 +158,25 @@ def _is_eager() -> bool:
 
 
 def _tensors(tree: Any) -> list[Tensor]:
-    leaves = [tree] if isinstance(tree, Tensor) else tree_leaves(tree)
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    """The tensors in any nesting of tuples, lists and dicts."""
+    if isinstance(tree, tuple | list | dict):
+        items = tree.values() if isinstance(tree, dict) else tree
+        return [tensor for item in items for tensor in _tensors(item)]
+    return [tree] if isinstance(tree, Tensor) else []
+
+
+def _map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    if not _tensors(tree):
+        return tree
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if isinstance(tree, dict):
+        mapping = copy.copy(tree)
+        for key, item in tree.items():
+            mapping[key] = _map_tensors(function, item)
+        return mapping
+    items = [_map_tensors(function, item) for item in tree]
+    return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
 
 
 def _forget_interrupted(frame: FrameType | None) -> None:
@@ -173,7 +192,7 @@ def _forget_interrupted(frame: FrameType | None) -> None:
 def _enter(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if not _is_eager() or not torch.is_grad_enabled():
         return
-    EXTENDED.add(module)  # it may be a copy of an extended module
+    EXTENDED.add(module)  # It may be a copy of an extended module.
     caller = sys._getframe(1)
     if _thread.running:
         _forget_interrupted(caller)
@@ -218,24 +237,26 @@ def _leave(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], out
     record.append(visit)
     if not visit.is_outermost or output is None:
         return None
-    state_of(module).record = Record() if results else record  # a distribution, say
-    return tree_map(lambda leaf: _carrying(leaf, record), output) if live else None
+    # An output without tensors, such as a distribution, cannot carry the record.
+    state_of(module).record = Record() if results else record
+    return _map_tensors(lambda leaf: _carrying(leaf, record), output) if live else None
 
 
 def _is_loss(visit: Visit, output: Any, record: Record) -> bool:
     """A loss of `torch.nn`, or a module of the user's that gives a scalar without one."""
-    if isinstance(visit.module, _Loss):
+    if any(cls.__module__ == nn.MSELoss.__module__ for cls in type(visit.module).__mro__):
         return isinstance(output, Tensor)
     is_scalar = isinstance(output, Tensor) and output.ndim == 0
     return is_scalar and visit.is_outermost and not any(inner.arguments for inner in record)
 
 
-def _carrying(leaf: Any, record: Record) -> Any:
-    if not isinstance(leaf, Tensor) or leaf.grad_fn is None:
-        return leaf
-    copy: Any = leaf.clone()
-    vars(copy).update(vars(leaf))
-    copy.grad_fn.metadata[RECORD] = record
-    copy.grad_fn.register_prehook(record.release)
-    record[-1].seen.append(ref(copy))
-    return copy
+def _carrying(output: Tensor, record: Record) -> Tensor:
+    """A copy of the output, whose node holds the record."""
+    if output.grad_fn is None:
+        return output
+    carrier: Any = output.clone()
+    vars(carrier).update(vars(output))
+    carrier.grad_fn.metadata[RECORD] = record
+    carrier.grad_fn.register_prehook(OwnHook(record.release))
+    record[-1].seen.append(ref(carrier))
+    return carrier

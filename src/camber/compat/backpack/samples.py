@@ -1,7 +1,7 @@
 """How many samples a recorded call had, and where they lie.
 
-BackPACK's users keep the samples along axis 0 of what a model takes and returns. Behind that
-output, the engine finds them by experiment.
+BackPACK's users keep the samples along axis 0 of what a model takes and returns. Within the
+model they may lie anywhere: `rows` or the engine finds them there.
 """
 
 import torch
@@ -55,27 +55,28 @@ def sample_axis(visit: Visit, index: int, samples: int) -> int | None:
 def trace_owners(output: Tensor, sources: list[tuple[Tensor, int]], samples: int) -> Tensor:
     """(R,) the sample that each row of `output` was computed from.
 
-    A tangent is pushed forward from the `sources`, each with its axis of samples: as it is, and
-    once for each bit of a sample's number with the sign that the bit gives.
+    It takes Jacobian-vector products from the `sources`, each given with its axis of samples. For
+    each bit, the tangents of the samples whose number has that bit change sign. A row belongs to
+    such a sample if its product then changes sign too.
     """
     tensors = [tensor for tensor, _ in sources]
     cotangent = torch.zeros_like(output, requires_grad=True)
-    pulled = gradients([output], tensors, [cotangent], create_graph=True)
+    transposed = gradients([output], tensors, [cotangent], create_graph=True)
     generator = torch.Generator().manual_seed(0)
     probes = [1 + uniform(t.shape, t, generator) for t in tensors]
 
-    def push(signs: Tensor) -> Tensor:
+    def jvp(signs: Tensor) -> Tensor:
         tangents = []
         for probe, (_, axis) in zip(probes, sources, strict=True):
             by_row = signs.repeat_interleave(probe.shape[axis] // samples).to(probe)
             tangents.append((probe.movedim(axis, -1) * by_row).movedim(-1, axis))
-        return widened(gradients(pulled, [cotangent], tangents)[0].reshape(len(output), -1))
+        return widened(gradients(transposed, [cotangent], tangents)[0].reshape(len(output), -1))
 
-    plain = push(torch.ones(samples, device="cpu"))
+    plain = jvp(torch.ones(samples, device="cpu"))
     owner = torch.zeros(len(output), dtype=torch.long, device=output.device)
     is_clear = True
     for bit in range((samples - 1).bit_length()):
-        signed = push(1 - 2 * (torch.arange(samples, device="cpu") >> bit & 1))
+        signed = jvp(1 - 2 * (torch.arange(samples, device="cpu") >> bit & 1))
         kept, flipped = (signed == plain).all(1), (signed == -plain).all(1)
         is_clear &= bool((kept | flipped).all())
         owner += (flipped & ~kept).long() << bit

@@ -72,7 +72,9 @@ class _Attach:
     detach: bool
 
     def to(self, loss: nn.Module) -> nn.Module:
-        if self not in loss._forward_hooks.values():
+        attached = vars(loss).setdefault("_camber_unreduced", set())
+        if self not in attached:
+            attached.add(self)
             loss.register_forward_hook(self, with_kwargs=True)
         return loss
 

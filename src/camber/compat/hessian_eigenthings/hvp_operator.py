@@ -201,7 +201,7 @@ class HVPOperator(Operator):
         return self._mean[1]
 
     @staticmethod
-    def _reduction(objective: Objective) -> str:
+    def _reduction(objective: Objective) -> str | None:
         data = Pass(Passes(objective, Plan.of(objective, "Gradient", order=1)))
         with data.passes.session():
             for _ in data:

@@ -18,7 +18,8 @@ class Branches(nn.Module):
             self.add_module(str(name), module)
 
     def forward(self, input: Tensor) -> tuple[Any, ...]:
-        return tuple(branch(input) for branch in self._modules.values() if branch is not None)
+        named = self.named_modules(remove_duplicate=False)  # One module may be several branches.
+        return tuple(branch(input) for name, branch in named if name and "." not in name)
 
 
 class SumModule(nn.Module):

@@ -8,7 +8,7 @@ from torch import nn
 
 from camber.base.errors import CamberError, InvalidArgument, require_count
 from camber.compat.backpack.backward_pass import BackwardPass
-from camber.compat.backpack.differentiable import refusing, with_graph_of
+from camber.compat.backpack.differentiable import differentiable, refusing
 from camber.quantities.reducer import Reducer
 
 Conclusion = Callable[[], dict[str, Any]]
@@ -74,7 +74,7 @@ class BackpropExtension:
                 return list(map(attach, value, parts))
             if isinstance(formula, str):
                 return refusing(value, found, self.savefield, formula)
-            return with_graph_of(value, formula)
+            return differentiable(value, formula, found, self.savefield)
 
         return {name: attach(value, formulas.get(name, value)) for name, value in results.items()}
 

@@ -18,10 +18,10 @@ from camber.base.errors import CamberError, InvalidArgument, require_choice
 from camber.base.interrupts import held_interrupts
 from camber.compat.backpack.backward_pass import BackwardPass
 from camber.compat.backpack.differentiable import (
+    differentiable,
     refusing,
     reproduces,
     require_third_derivative,
-    with_graph_of,
 )
 from camber.compat.backpack.extensions.backprop_extension import BackpropExtension, Conclusion
 from camber.compat.backpack.extensions.chain import chain_of
@@ -62,7 +62,10 @@ class _Block:
                 with self.restored() as has_changed:
                     if has_changed:
                         raise CamberError("A parameter has changed since backward().")
-                    products = with_graph_of(products.detach(), self.formula(rows, products))
+                    formula = self.formula(rows, products)
+                    products = differentiable(
+                        products.detach(), formula, self.found, self.savefield
+                    )
             except CamberError as error:
                 products = refusing(products, self.found, self.savefield, str(error))
         return products.view(vectors.shape)
@@ -130,7 +133,7 @@ class BlockProduct:
 
 class _BlockProducts(BackpropExtension):
     keeps_graph = True
-    is_curved = True  # whether the model's own second derivatives enter
+    is_curved = True  # Whether the model's own second derivatives enter.
 
     @abstractmethod
     def _products(self, found: BackwardPass) -> dict[str, Product]: ...
@@ -173,8 +176,8 @@ class HMP(_BlockProducts):
 
     def _products(self, found: BackwardPass) -> dict[str, Product]:
         def product(root: Tensor, leaf: Tensor) -> Product:
-            slope = cache(partial(gradients, [root], [leaf], create_graph=True))
-            return lambda v: gradients(slope(), [leaf], [v.view_as(leaf)])[0].flatten()
+            gradient = cache(partial(gradients, [root], [leaf], create_graph=True))
+            return lambda v: gradients(gradient(), [leaf], [v.view_as(leaf)])[0].flatten()
 
         return {name: product(found.root, leaf) for name, leaf in found.parameters.items()}
 

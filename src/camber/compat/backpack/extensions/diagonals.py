@@ -107,10 +107,10 @@ def _with_penalty(diagonal: dict[str, Tensor], found: BackwardPass) -> dict[str,
     edges = [GradientEdge(*edge) for edge in cut.penalties]
     factors = cut.cotangents(cut.penalties, create_graph=True)
     with found.differentiating_twice() if edges else nullcontext():
-        slopes = vjp(edges, list(found.parameters.values()), factors, create_graph=True)
-        for (name, leaf), slope in zip(found.parameters.items(), slopes, strict=True):
-            if slope is not None:
-                share = penalty_diagonal(slope, leaf, found.job, may_have_hooks=True)
+        derivatives = vjp(edges, list(found.parameters.values()), factors, create_graph=True)
+        for (name, leaf), gradient in zip(found.parameters.items(), derivatives, strict=True):
+            if gradient is not None:
+                share = penalty_diagonal(gradient, leaf, found.job, may_have_hooks=True)
                 diagonal[name] += share.to(diagonal[name])
     return diagonal
 

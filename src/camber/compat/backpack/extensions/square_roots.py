@@ -39,7 +39,7 @@ class _RootsByOutput(Source):
 
 
 class _ColumnReducer(Reducer):
-    """Keeps the gradients of each column, for the chosen samples alone."""
+    """Keeps the chosen samples' vjps with each column of the loss Hessian's square root."""
 
     goes_first = True
 

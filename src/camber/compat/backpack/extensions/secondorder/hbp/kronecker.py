@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 
 from camber.base import quantities
 from camber.base.errors import CamberError, InvalidArgument, require_choice, warn
@@ -40,6 +39,14 @@ from camber.quantities.kronecker.sites import find_sites
 _RESIDUALS = {"hessian": "exact", "ggn": "zero", "pch-abs": "abs", "pch-clip": "clip"}
 _MEAN_OF_PRODUCTS, _PRODUCT_OF_MEANS = ExpectationApproximation.CHOICES
 _ALWAYS_DENSE = sys.maxsize
+_CONVOLUTIONS = (
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Conv3d,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+)
 
 
 class HBP(BackpropExtension):
@@ -137,7 +144,9 @@ class KFRA(HBP):
 
 def _convolved(found: BackwardPass) -> set[int]:
     """The ids of the convolutions' parameters."""
-    convolutions = [visit.module for visit in found.visits if isinstance(visit.module, _ConvNd)]
+    convolutions = [
+        visit.module for visit in found.visits if isinstance(visit.module, _CONVOLUTIONS)
+    ]
     return {id(parameter) for module in convolutions for parameter in module.parameters()}
 
 
@@ -192,7 +201,7 @@ def _factors_with_graph(
 @dataclass(frozen=True)
 class _Rules(KfraRules):
     def parameters(self, stage: Stage, message: Message, residual: str) -> dict[str, Any]:
-        rules = replace(self, backpack_convention=isinstance(stage.layer, _ConvNd))
+        rules = replace(self, backpack_convention=isinstance(stage.layer, _CONVOLUTIONS))
         return KfraRules.parameters(rules, stage, message, residual)
 
 
@@ -237,7 +246,11 @@ def _average_inputs(factors: dict[str, list[Tensor]], found: BackwardPass) -> No
         if len(sides) == 1:
             continue
         weight = found.parameters[name]
-        uses = [v for v in found.visits if v.module._parameters.get("weight") is weight]
+        uses = [
+            v
+            for v in found.visits
+            if dict(v.module.named_parameters(recurse=False)).get("weight") is weight
+        ]
         if len(uses) != 1 or uses[0].input is None or isinstance(uses[0].module, nn.Embedding):
             raise CamberError(
                 f"{name} is not the weight of a linear layer or a convolution that is called once, "
@@ -245,4 +258,4 @@ def _average_inputs(factors: dict[str, list[Tensor]], found: BackwardPass) -> No
             )
         layer, inputs = uses[0].module, uses[0].input.to(sides[1])
         rows = patches(layer, inputs.unflatten(0, (found.samples, -1)).mean(0))[:, 0]
-        sides[1] = rows.T @ rows / (1 if isinstance(layer, _ConvNd) else len(rows))
+        sides[1] = rows.T @ rows / (1 if isinstance(layer, _CONVOLUTIONS) else len(rows))
