@@ -192,7 +192,7 @@ def _stages(
             "scalar loss does without."
         )
     leaves = {name: t for name, t in {"": leaf, **params}.items() if t.requires_grad}
-    with runner.linearity.paused():
+    with runner.linearity.paused(), autocast_for_backward(graph):
         check_custom_functions(
             graph, lambda: runner.run(run_module, None, 2).result, list(leaves.values())
         )
@@ -213,10 +213,9 @@ def _stages(
 
 def _check_second_derivative(value: Tensor, leaves: dict[str, Tensor], graph: Graph) -> None:
     """Refuses a hook or an operation that makes autograd's second derivative asymmetric."""
-    with autocast_for_backward(graph):
-        gradient = GradientGraph(value, noise_like(value), leaves)
-        eps = torch.finfo(coarsest_dtype(graph)).eps
-        check_symmetry(gradient, leaves, {"hooks", *untrusted(graph)}, eps)
+    gradient = GradientGraph(value, noise_like(value), leaves)
+    eps = torch.finfo(coarsest_dtype(graph)).eps
+    check_symmetry(gradient, leaves, {"hooks", *untrusted(graph)}, eps)
 
 
 def _members(module: Any) -> list[Any]:
