@@ -16,6 +16,7 @@ CHOICE = os.environ.get("CAMBER_OPERATORS", "")
 """`all`, or names with commas between them. By default the tests take a few operators."""
 
 _MOST_ENTRIES = 4000
+_READ_OTHER_MEMORY = {"as_strided.partial_views", "resize_", "resize_as_"}
 
 
 @dataclass
@@ -42,7 +43,8 @@ def operators(usual, *, drawn, differentiable=True):
     found = {
         op.full_name: op
         for op in _database()
-        if "jiterator" not in op.name and (op.supports_autograd or not differentiable)
+        if not ("jiterator" in op.name or op.full_name in _READ_OTHER_MEMORY)
+        and (op.supports_autograd or not differentiable)
     }
     if CHOICE == "all":
         return list(found.values())

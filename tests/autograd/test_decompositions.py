@@ -329,3 +329,46 @@ def test_group_norm_behind_a_frozen_convolution(kernel):
     assert_near(
         flat(camber.collect(problem.objective(), camber.Gradient())), problem.gradient(), 1e-4
     )
+
+
+@pytest.mark.parametrize("graph", ["yours", "scripted"])
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda: nn.LayerNorm(4),
+        lambda: nn.LayerNorm(4, elementwise_affine=False),
+        lambda: nn.BatchNorm1d(4),
+        lambda: nn.BatchNorm1d(4).eval(),
+    ],
+)
+def test_a_fused_norm_under_a_gradient_penalty(norm, graph):
+    def penalty(model, batch):
+        x = batch[0].clone().requires_grad_()
+        slopes = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return slopes[0].square().mean(), None
+
+    model = nn.Sequential(nn.Linear(4, 4), norm(), nn.Tanh(), nn.Linear(4, 1, bias=False)).double()
+    problem = Problem(model, lambda value, _: value, classification(), penalty)
+    if graph == "yours":
+        found = camber.exact_hessian(problem.run()[0], problem.parameters)
+    else:
+        objective = camber.Objective(
+            torch.jit.script(model), None, problem.batch, forward=lambda *args: penalty(*args)[0]
+        )
+        units = torch.eye(len(problem.gradient()), dtype=torch.float64)
+        found = camber.Hessian(objective) @ units
+    assert_near(found, problem.hessian, 1e-6)
+
+
+def test_unpooling_counts_a_maximum_that_windows_share_once():
+    def run(net, x):
+        pooled, places = F.max_pool1d(net.first(x)[:, None], 3, 1, return_indices=True)
+        return F.max_unpool1d(pooled, places, 3, 1)[:, 0]
+
+    problem = Problem(
+        Net(run, first=nn.Linear(4, 5)).double(), nn.CrossEntropyLoss(), classification()
+    )
+    gradient = flat(camber.collect(problem.objective(), camber.Gradient()))
+    direction = torch.randn_like(gradient)
+    change = problem.difference(lambda: problem.value(*problem.run()).detach(), direction)
+    assert_near(gradient @ direction, change, 1e-6)

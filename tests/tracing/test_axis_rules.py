@@ -23,7 +23,6 @@ USUAL = """
     nn.functional.scaled_dot_product_attention nn.functional.unfold repeat reshape roll scatter
     select_scatter softmax sort stack tensor_split topk tril unfold var_mean where
 """.split()
-READ_OTHER_MEMORY = {"as_strided.partial_views", "resize_", "resize_as_"}
 
 
 def labellings(tensors):
@@ -96,7 +95,7 @@ def false_claims(sample, count, axes):
 def test_a_label_names_the_only_sample_that_an_entry_depends_on():
     claims, faults = 0, []
     for op in operators(USUAL, drawn=20, differentiable=False):
-        for sample in () if op.full_name in READ_OTHER_MEMORY else samples(op, 8):
+        for sample in samples(op, 8):
             for count, axes in labellings(sample.tensors):
                 with warnings.catch_warnings(action="ignore"):
                     false = false_claims(sample, count, axes)

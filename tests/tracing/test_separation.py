@@ -1,4 +1,4 @@
-"""What the trace proves about whole forward passes, and what camber then does with micro-batches."""
+"""What the trace proves about whole forward passes, and when camber then splits a batch."""
 
 import numpy as np
 import pytest
@@ -180,7 +180,9 @@ def networks(*others):
     apart = st.lists(st.sampled_from([*APART.values()]), min_size=1, max_size=3)
     other = st.sampled_from([function for group in others for function in group.values()])
     hidden = st.lists(st.builds(scaled, other, st.sampled_from([1, 1e-6, TINY])), max_size=1)
-    return st.tuples(apart, hidden, apart).map(lambda parts: chain(sum(parts, [])))
+    return st.tuples(apart, hidden, apart).map(
+        lambda parts: chain([*parts[0], *parts[1], *parts[2]])
+    )
 
 
 @pytest.mark.slow

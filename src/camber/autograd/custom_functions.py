@@ -9,7 +9,7 @@ them. So the backward is also replayed in float64, which shows the two common fa
 tensor that is used without a graph, and a saved intermediate result.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import zip_longest
 from typing import Any
@@ -26,10 +26,12 @@ from camber.autograd.graph import (
     kind,
     outputs,
     python_function,
+    run_node,
     upstream,
     walk,
+    zeros_for,
 )
-from camber.autograd.replay import Replay, held_tensors, run_backward
+from camber.autograd.hooks import copies
 from camber.autograd.tensors import inner_product, noise_like, replaced_values, widened
 from camber.autograd.vjp import gradients
 from camber.base.autocast import callers_autocast, without_autocast
@@ -38,6 +40,84 @@ from camber.base.errors import CamberError
 _CHANGING = "it cannot be checked, as the graph changes with the parameters"
 _INTERMEDIATE = "it saves an intermediate result, which autograd cannot follow"
 _LARGEST_UNSEEN = 0.05  # The share of a second derivative that autograd may miss in a replay.
+
+
+def _run_backward(node: Node, cotangents: Sequence[Tensor], context: Any = None) -> Tensor:
+    """The node's input gradients as one differentiable vector."""
+    if python_function(node):
+        results = type(node).apply(context or node, *copies(cotangents))
+        results = results if isinstance(results, tuple) else (results,)
+        needs = node.needs_input_grad
+    else:
+        results = run_node(node, *copies(cotangents))
+        needs = [source is not None for source, _ in node.next_functions]
+    wanted = zip(results, needs, strict=False)
+    parts = [widened(g).flatten() for g, needed in wanted if needed and g is not None]
+    device = cotangents[0].device
+    return torch.cat([part.to(device) for part in parts] or [torch.zeros(0, device=device)])
+
+
+def _held_tensors(node: Node) -> dict[int | str, Tensor]:
+    """The real tensors among its `saved_tensors`, by position, and its attributes, by name."""
+    if not python_function(node):  # What C++ saves cannot be read.
+        return {}
+    held: dict[Any, Any] = {**dict(enumerate(node.saved_tensors)), **vars(node)}
+    return {key: x for key, x in held.items() if isinstance(x, Tensor) and x.is_floating_point()}
+
+
+class _Context:
+    """A node's `ctx`, with some of its `_held_tensors` replaced."""
+
+    _fwd_used_autocast = False  # Otherwise `torch.amp.custom_bwd` would narrow the types again.
+
+    def __init__(self, node: Node, values: Mapping[int | str, Tensor]) -> None:
+        self._camber_node = node
+        self.saved_tensors = tuple(values.get(i, x) for i, x in enumerate(node.saved_tensors))
+        vars(self).update({key: x for key, x in values.items() if isinstance(key, str)})
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._camber_node, name)
+
+
+class _Replay:
+    """A custom backward as a function of the tensors that it saved.
+
+    It runs in float64, unless it raises there, as a kernel for certain types does.
+
+    Attributes:
+        variables: Those of the held tensors that autograd follows, as new leaves.
+        result: The backward there, with a graph.
+        eps: The precision of that result.
+    """
+
+    def __init__(self, node: Node, cotangents: Sequence[Tensor]) -> None:
+        self._node = node
+        try:
+            self._start(cotangents, torch.float64)
+        except (AssertionError, RuntimeError, TypeError):
+            self._start(cotangents, None)
+
+    def _start(self, cotangents: Sequence[Tensor], dtype: torch.dtype | None) -> None:
+        def leaf(x: Tensor) -> Tensor:
+            cast = x.detach().to(dtype=dtype if x.is_floating_point() else None)
+            return cast.requires_grad_(x.requires_grad)
+
+        self._keeps_types, self._cotangents = dtype is None, [leaf(x) for x in cotangents]
+        self._held = {key: leaf(x) for key, x in _held_tensors(self._node).items()}
+        self.variables = {key: x for key, x in self._held.items() if x.requires_grad}
+        self.result = self.at({})
+        self.eps = torch.finfo(coarsest_dtype(walk(self.result))).eps
+
+    def at(self, values: Mapping[int | str, Tensor]) -> Tensor:
+        """The backward with these in place of the held tensors of the same key and shape."""
+        held = {
+            key: values[key].to(x) if key in values and values[key].shape == x.shape else x
+            for key, x in self._held.items()
+        }
+        context = _Context(self._node, held)
+        if self._keeps_types:
+            context._fwd_used_autocast = getattr(self._node, "_fwd_used_autocast", False)
+        return _run_backward(self._node, self._cotangents, context)
 
 
 def _custom_nodes(graph: Graph) -> list[Node]:
@@ -60,7 +140,7 @@ def autocast_for_backward(graph: Graph) -> AbstractContextManager[None]:
 
 def _cotangents(node: Node) -> list[Tensor]:
     generator = torch.Generator().manual_seed(0)
-    shells = (torch.empty(m.shape, dtype=m.dtype, device=m.device) for m in outputs(node))
+    shells = map(zeros_for, outputs(node))
     return [noise_like(s, generator).requires_grad_(s.is_floating_point()) for s in shells]
 
 
@@ -88,14 +168,14 @@ def check_custom_functions(
     ups, downs = (_moved(rerun, leaves, steps, sign, nodes) for sign in (1, -1))
     for node, (above, held_above), (below, held_below) in zip(nodes, ups, downs, strict=True):
         cotangents = _cotangents(node)
-        result = run_backward(node, cotangents)
+        result = _run_backward(node, cotangents)
         if not above.shape == result.shape == below.shape:
             raise _refusal(node, _CHANGING)
         change = _smooth_change(above, result, below)
         _compare(node, result, change, leaves, steps, eps)
         if not python_function(node):  # C++ cannot be replayed.
             continue
-        replay = Replay(node, cotangents)
+        replay = _Replay(node, cotangents)
         _check_saved_variables(node, replay)
         unseen = _smooth_change(replay.at(held_above), replay.result, replay.at(held_below))
         noise = 4 * replay.eps * float(replay.result.detach().norm())
@@ -117,13 +197,13 @@ def check_existing_functions(graph: Graph, variables: Sequence[Tensor]) -> None:
         if any(get_gradient_edge(x).node in earlier for x in variables if x.requires_grad):
             if not python_function(node):
                 raise _refusal(node, "C++ can be checked only through camber.Objective")
-            _check_saved_variables(node, Replay(node, _cotangents(node)))
+            _check_saved_variables(node, _Replay(node, _cotangents(node)))
 
 
 def _check_cotangent(node: Node) -> None:
     """A backward is linear in its cotangent, so its derivative along it is itself."""
     given = _cotangents(node)
-    result, live = run_backward(node, given), [x for x in given if x.requires_grad]
+    result, live = _run_backward(node, given), [x for x in given if x.requires_grad]
     if any(kind(inner) == "Error" for inner in walk(result)):
         raise _refusal(node, "it is marked once_differentiable")
     inputs = [source for source, _ in node.next_functions if source is not None]
@@ -132,7 +212,7 @@ def _check_cotangent(node: Node) -> None:
         raise _refusal(node, "autograd cannot follow the cotangent through its backward")
 
 
-def _check_saved_variables(node: Node, replay: Replay) -> None:
+def _check_saved_variables(node: Node, replay: _Replay) -> None:
     # Relative steps leave each entry in its domain.
     generator, variables = torch.Generator().manual_seed(1), replay.variables
     dense = {key: x for key, x in variables.items() if x.layout == torch.strided}
@@ -180,7 +260,7 @@ def _moved(
         for node, other in zip_longest(nodes, _custom_nodes(walk(root))):
             if node is None or other is None or form(node) != form(other):
                 raise _refusal(node or other, _CHANGING)
-            found.append((run_backward(other, _cotangents(other)).detach(), _constants(other)))
+            found.append((_run_backward(other, _cotangents(other)).detach(), _constants(other)))
     return found
 
 
@@ -192,7 +272,7 @@ def _smooth_change(above: Tensor, value: Tensor, below: Tensor) -> Tensor:
 
 def _constants(node: Node) -> dict[int | str, Tensor]:
     """What the node has saved, and autograd does not follow."""
-    return {key: x for key, x in held_tensors(node).items() if not x.requires_grad}
+    return {key: x for key, x in _held_tensors(node).items() if not x.requires_grad}
 
 
 def _size(vector: Tensor) -> float:

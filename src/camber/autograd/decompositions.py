@@ -41,12 +41,16 @@ def as_strided_scatter(
     return result.copy_(torch.where(sources < 0, input, written.to(input.dtype)))
 
 
-def tensor_split(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-    """The built-in one reads a tensor of indices without any operation that a trace would see."""
-    for indices in (*args, *kwargs.values()):
-        if isinstance(indices, Tensor):
-            indices.sum().item()
-    return torch.tensor_split(input, *args, **kwargs)
+def max_unpool(
+    unpool: Callable[..., Tensor], input: Tensor, indices: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    """Overlapping windows may share a maximum. PyTorch then counts its gradient once for each."""
+    first = -int(unpool.__name__[-2])  # The first spatial axis.
+    places = indices.flatten(first)
+    ordered, order = places.sort(stable=True)
+    is_last = F.pad(ordered.diff() != 0, (0, 1), value=True)
+    is_written = torch.zeros_like(is_last).scatter(-1, order, is_last).view(input.shape)
+    return unpool(torch.where(is_written, input, input.detach()), indices, *args, **kwargs)
 
 
 def per_axis(setting: Any, axes: int) -> list[int]:
@@ -128,20 +132,6 @@ def embedding_bag(
         rows = rows * per_sample_weights[..., None]
     total = (rows * used).sum(1)
     return total / used.sum(1).clamp(min=1) if mode == "mean" else total
-
-
-def layer_norm(
-    input: Tensor,
-    normalized_shape: Sequence[int],
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-    cudnn_enable: bool = True,
-) -> Tensor:
-    """With a bias and no weight, the fused kernel's second derivative is wrong."""
-    if weight is None and bias is not None:
-        return F.layer_norm(input, list(normalized_shape), eps=eps) + bias
-    return F.layer_norm(input, list(normalized_shape), weight, bias, eps)
 
 
 def instance_norm(

@@ -69,6 +69,11 @@ def outputs(node: Node) -> tuple[Any, ...]:
     return node._input_metadata
 
 
+def zeros_for(output: Any) -> Tensor:
+    """Zeros like one of the `outputs` of a node."""
+    return torch.zeros(output.shape, dtype=output.dtype, device=output.device)
+
+
 def output_shape(node: Node, index: int = 0) -> tuple[int, ...]:
     return tuple(outputs(node)[index].shape)
 
@@ -121,7 +126,14 @@ def _reader(field: str) -> str:
 def run_node(node: Node, *cotangents: Tensor) -> tuple[Any, ...]:
     """The gradients at the node's inputs, not yet summed over the axes that were broadcast."""
     results = node.apply(*cotangents) if python_function(node) else node(*cotangents)
-    return results if isinstance(results, tuple) else (results,)
+    results = results if isinstance(results, tuple) else (results,)
+    if python_function(node):
+        return results
+    # A built-in node may give None for zeros, as the 0-norm does.
+    return tuple(
+        zeros_for(outputs(source)[index]) if found is None and source is not None else found
+        for found, (source, index) in zip(results, node.next_functions, strict=True)
+    )
 
 
 def walk(*roots: Tensor) -> Graph:

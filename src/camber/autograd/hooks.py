@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd import Variable
 from torch.autograd.graph import GradientEdge
 
-from camber.autograd.graph import Graph, Node, is_custom, kind, outputs, run_node
+from camber.autograd.graph import Graph, Node, is_custom, kind, outputs, run_node, zeros_for
 from camber.autograd.tensors import identical, versions, widened
 from camber.autograd.vjp import vjp
 from camber.base.errors import CamberError
@@ -89,7 +89,7 @@ def _run_tensor_hooks(edge: GradientEdge) -> tuple[bool, bool]:
     if form.is_nested_tensor:
         return False, False
     # Zeros leave a retained gradient as it is.
-    zeros = torch.zeros(form.shape, dtype=form.dtype, device=form.device)
+    zeros = zeros_for(form)
     probe = zeros.as_subclass(_Probe)
     (found,) = Variable._execution_engine.run_backward(
         (edge,), (probe,), True, False, (edge,), allow_unreachable=True, accumulate_grad=False

@@ -14,7 +14,7 @@ _autograd: Any = torch.autograd
 
 
 def backward_function() -> Callable[..., Any]:
-    """It takes (roots, cotangents, keep_graph, create_graph, inputs), and options by keyword."""
+    """It takes (roots, cotangents, keep_graph, create_graph, inputs), and then options."""
     return _autograd._engine_run_backward
 
 

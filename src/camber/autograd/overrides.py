@@ -43,6 +43,14 @@ def _unfused(recurrence: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return recurrence(*args, **kwargs)
 
 
+def _tensor_split(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    """PyTorch reads a tensor of indices without any operation. This reads it where a trace sees."""
+    for indices in (*args, *kwargs.values()):
+        if isinstance(indices, Tensor):
+            indices.sum().item()
+    return torch.tensor_split(input, *args, **kwargs)
+
+
 def _everywhere(name: str, replacement: Callable[..., Any]) -> Overrides:
     """For the function, the method and the operator of this name. Exported models call the last."""
     operator = getattr(torch.ops.aten, name)
@@ -63,12 +71,15 @@ _FIRST_ORDER: Overrides = {
     F.multi_margin_loss: decompositions.multi_margin_loss,
     torch._weight_norm: decompositions.weight_norm,
     **_everywhere("as_strided_scatter", decompositions.as_strided_scatter),
-    **dict.fromkeys([torch.tensor_split, Tensor.tensor_split], decompositions.tensor_split),
+    **dict.fromkeys([torch.tensor_split, Tensor.tensor_split], _tensor_split),
+    **{
+        f: partial(decompositions.max_unpool, f)
+        for f in (F.max_unpool1d, F.max_unpool2d, F.max_unpool3d)
+    },
     **{f: partial(_unfused, f) for f in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)},
 }
 _SECOND_ORDER: Overrides = {
     **_FIRST_ORDER,
-    **_both("layer_norm", decompositions.layer_norm),
     F.scaled_dot_product_attention: decompositions.attention,
     F.hardsigmoid: decompositions.hardsigmoid,
     F.pdist: decompositions.pdist,

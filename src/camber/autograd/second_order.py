@@ -10,6 +10,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from camber.autograd import decompositions
 from camber.autograd.custom_functions import autocast_for_backward, check_existing_functions
+from camber.autograd.dispatch import tensors_in
 from camber.autograd.graph import Graph, Node, kind, saved, walk
 from camber.autograd.hooks import OwnHook, secure
 from camber.autograd.tensors import inner_product, noise_like
@@ -106,55 +107,102 @@ def _attention(
     return decompositions.attention(query, key, value, bias, enable_gqa=True, **options)
 
 
-def _layer_norm(node: Node, input: Tensor, *affine: Tensor | None) -> Tensor:
+def _standardised(node: Node, input: Tensor, deviation: str) -> Tensor:
     # The node does not save eps, but the reciprocal deviation that it saved includes it.
     axes = list(range(-len(saved(node, "normalized_shape")), 0))
     centred = input - input.mean(axes, keepdim=True)
     variance = centred.square().mean(axes, keepdim=True)
-    output = centred * (variance - variance.detach() + saved(node, "result2") ** -2).rsqrt()
-    weight, bias = affine
-    output = output if weight is None else output * weight
-    return (output if bias is None else output + bias).to(input.dtype)
+    return centred * (variance - variance.detach() + saved(node, deviation) ** -2).rsqrt()
+
+
+def _layer_norm(node: Node, input: Tensor, weight: None, bias: Tensor) -> Tensor:
+    return (_standardised(node, input, "result2") + bias).to(input.dtype)
+
+
+def _norm_gradients(
+    norm: Callable[..., Tensor], shape: Any, cotangent: Tensor, input: Tensor, weight: Tensor | None
+) -> list[Tensor]:
+    """What the backward of `norm(input, weight, bias)` gives. The last two have this `shape`."""
+    weight = input.new_ones(shape) if weight is None else weight
+    operands = [
+        x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+        for x in (input, weight, torch.zeros_like(weight))
+    ]
+    return gradients([norm(*operands)], operands, [cotangent], create_graph=True)
+
+
+def _layer_norm_backward(
+    node: Node, cotangent: Tensor, input: Tensor, mean: Any, rstd: Any, weight: Any, bias: Any
+) -> list[Tensor]:
+    def norm(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+        return _standardised(node, x, "rstd") * scale + shift
+
+    return _norm_gradients(norm, saved(node, "normalized_shape"), cotangent, input, weight)
+
+
+def _batch_norm_backward(
+    node: Node, cotangent: Tensor, input: Tensor, weight: Any, *statistics: Any
+) -> list[Tensor]:
+    def norm(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+        eps = saved(node, "eps" if kind(node) == "NativeBatchNormBackward" else "epsilon")
+        return decompositions.unfused_batch_norm(x, None, None, scale, shift, True, eps=eps)
+
+    return _norm_gradients(norm, input.shape[1], cotangent, input, weight)
 
 
 def _logcumsumexp(node: Node, input: Tensor) -> Tensor:
     return decompositions.logcumsumexp(input, saved(node, "dim"))
 
 
-_ATTENTION = (_attention, ("query", "key", "value", "attn_bias"))
-_REPAIRS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
-    "WeightNormInterface": (_weight_norm, ("v", "g")),
-    "Logcumsumexp": (_logcumsumexp, ("self",)),
-    "NativeLayerNorm": (_layer_norm, ("input", "weight", "bias")),
+_ATTENTION = (_attention, "query key value attn_bias")
+_GPU_BATCH_NORM_BACKWARD = (
+    lambda node, input, cotangent, *rest: _batch_norm_backward(node, cotangent, input, *rest),
+    "input grad_output weight save_mean save_var reserveSpace",
+)
+_REPAIRS: dict[str, tuple[Callable[..., Any], str]] = {
+    "WeightNormInterface": (_weight_norm, "v g"),
+    "Logcumsumexp": (_logcumsumexp, "self"),
+    "NativeLayerNorm": (_layer_norm, "input weight bias"),
     "ScaledDotProductFlashAttentionForCpu": _ATTENTION,
     "ScaledDotProductFlashAttention": _ATTENTION,
     "ScaledDotProductEfficientAttention": _ATTENTION,
     "ScaledDotProductCudnnAttention": _ATTENTION,
+    # A loss with a gradient penalty holds these. Their second derivative is the norm's third.
+    "NativeLayerNormBackward": (_layer_norm_backward, "grad_out input mean rstd weight bias"),
+    "NativeBatchNormBackward": (
+        _batch_norm_backward,
+        "grad_out input weight save_mean save_invstd",
+    ),
+    "CudnnBatchNormBackward": _GPU_BATCH_NORM_BACKWARD,
+    "MiopenBatchNormBackward": _GPU_BATCH_NORM_BACKWARD,
 }
-"""A plain formula for a fused node, and the names under which the node saves its inputs."""
+"""A plain formula for a fused node, and the names of the node's inputs, in their order."""
 
 
 def _needs_repair(node: Node) -> bool:
     if kind(node) == "NativeLayerNorm":  # Its second derivative is wrong only with a bias alone.
         return node.next_functions[2][0] is not None and saved(node, "weight") is None
-    return kind(node) in _REPAIRS
+    # With its running statistics, a batch norm is right as it is.
+    return kind(node) in _REPAIRS and saved(node, "train", True)
 
 
 def _plain_backward(fused: tuple[Any, ...], cotangents: tuple[Any, ...]) -> Any:
     """A hook that replaces a node's gradients by those of its plain formula."""
     node = torch._C._current_autograd_node()
-    if cotangents[0] is None or not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or all(old is None for old in fused):
         return None
     formula, names = _REPAIRS[kind(node)]
-    operands = [saved(node, name) for name in names[: len(fused)]]
+    operands = [saved(node, name, None) for name in names.split()[: len(fused)]]
     operands = [x if x is None or not x.requires_grad else x.view_as(x) for x in operands]
     wanted = [x for x, old in zip(operands, fused, strict=True) if old is not None]
-    right = iter(gradients([formula(node, *operands)], wanted, cotangents[:1], create_graph=True))
+    results = zip(tensors_in(formula(node, *operands)), cotangents, strict=False)
+    reached = [None if cotangent is None else result for result, cotangent in results]
+    right = iter(gradients(reached, wanted, cotangents[: len(reached)], create_graph=True))
     return tuple(None if old is None else next(right) for old in fused)
 
 
 def repair(graph: Graph) -> Callable[[], None]:
-    """Mends the fused nodes that no override could replace, as those of TorchScript.
+    """Mends the fused nodes that no override has replaced, as in TorchScript or the user's graph.
 
     Returns:
         A function that undoes it.

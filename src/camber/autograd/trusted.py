@@ -1,8 +1,9 @@
 """The built-in nodes whose derivatives need no check at run time.
 
 For each kind below, `tests/autograd/test_operator_samples.py` shows on PyTorch's own samples that
-its second derivative is right and that `torch.vmap` batches its backward rightly. Any other kind
-is checked or looped over, so a new operation makes camber slower and not wrong.
+its second derivative is right (after `second_order.repair`), and that `torch.vmap` batches its
+backward rightly. Any other kind is checked or looped over, so a new operation makes camber slower
+and not wrong.
 """
 
 from collections.abc import Iterable
@@ -27,15 +28,18 @@ _REDUCTIONS = """
     Amax BinaryCrossEntropyWithLogits Cumsum LogSoftmax Logsumexp Max Mean MseLoss NllLoss NllLoss2D
     SafeSoftmax Softmax Sum Var
 """
-_FORWARD = {*REARRANGEMENTS, *f"{_MOVING} {_ELEMENTWISE} {_LAYERS} {_REDUCTIONS}".split()}
-
 # In the graph of a gradient, a fused backward kernel is a node of its own.
-_BACKWARD = {f"{name}Backward" for name in _FORWARD} | {
-    "EmbeddingDenseBackward",
-    "LogSoftmaxBackwardData",
-    "SoftmaxBackwardData",
-}
-TRUSTED = frozenset(_FORWARD | _BACKWARD)
+_BACKWARD = """
+    AdaptiveAvgPool2DBackward AvgPool2DBackward ConvolutionBackward EluBackward
+    EmbeddingDenseBackward GeluBackward HardtanhBackward LeakyReluBackward LogSigmoidBackward
+    LogSoftmaxBackwardData MaxPool2DWithIndicesBackward MseLossBackward NativeBatchNormBackward
+    NativeDropoutBackward NativeLayerNormBackward NllLoss2DBackward NllLossBackward SelectBackward
+    SigmoidBackward SliceBackward SoftmaxBackwardData SoftplusBackward TanhBackward
+    ThresholdBackward
+"""
+TRUSTED = REARRANGEMENTS.union(
+    f"{_MOVING} {_ELEMENTWISE} {_LAYERS} {_REDUCTIONS} {_BACKWARD}".split()
+)
 
 
 def untrusted(nodes: Iterable[Node]) -> set[str]:

@@ -1,6 +1,6 @@
 """Shows whether a sample's result depends on its place in the batch, or on the batch's size.
 
-`x / len(x)` and `x * arange(N)` keep the samples apart, and yet give other results in micro-batches.
+`x / len(x)` and `x * arange(N)` keep the samples apart, yet give other results in micro-batches.
 Such a dependence must enter through a constant: a number, or a tensor that holds no sample. So the
 constants are noted, and compared between two runs on different numbers of samples.
 """

@@ -88,7 +88,8 @@ class Suppositions:
         """Passes the operands' suppositions on to the results, and starts new ones."""
         if not (self._all or labels[0] is None):
             return
-        carried = [self._carried(x.tensor) if x.tensor.requires_grad else {} for x in operands]
+        # `requires_grad` is no guide here: it is off in the copies that resolve a conjugate view.
+        carried = [self._carried(operand.tensor) for operand in operands]
         is_write = bool(call.operation.written)
         for result in () if is_write else results:
             self._periods.pop(storage_id(result), None)
