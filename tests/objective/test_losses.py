@@ -121,6 +121,94 @@ def test_a_hook_on_the_value_of_a_known_loss_counts(is_own):
     assert_near(flat(found), problem.gradient())
 
 
+def tempered(output, target):
+    output /= 2
+    return F.cross_entropy(output, target)
+
+
+def banning(output, target):
+    output[:, 0] = -1e4
+    return F.cross_entropy(output, target.clamp(min=1))
+
+
+WRITING = {
+    "a temperature": tempered,
+    "a banned class": banning,
+    "an activation": lambda z, y: F.cross_entropy(z.relu_(), y),
+    "the target's shape": lambda z, y: -z.log_softmax(1).gather(1, y.unsqueeze_(1)).mean(),
+    "the target's values": lambda z, y: F.cross_entropy(z, y.mul_(2).remainder_(3)),
+}
+
+
+@pytest.mark.parametrize("name", WRITING)
+def test_a_loss_that_writes_to_its_arguments(name):
+    model, batch = mlp(), classification()
+    problem = Problem(model, lambda z, y: WRITING[name](z.clone(), y.clone()), batch)
+    objective = camber.Objective(model, WRITING[name], cut(batch, 4, 3))
+    assert_near(camber.collect(objective, camber.Loss()), problem.value(*problem.run()))
+    assert_near(flat(camber.collect(objective, camber.Gradient())), problem.gradient())
+    assert_near(flat(camber.collect(objective, camber.DiagGGN())), problem.ggn.diagonal())
+
+
+PICKING = {
+    "the first half": lambda z, y: F.cross_entropy(z[: len(z) // 2], y[: len(y) // 2]),
+    "the first two": lambda z, y: F.cross_entropy(z[:2], y[:2]),
+    "the next sample": lambda z, y: F.cross_entropy(z[:-1], y[1:]),
+    "after a transposition": lambda z, y: F.cross_entropy(z.transpose(0, 1)[:, :2].T, y[:2]),
+    "a mean of a list": lambda z, y: (
+        sum(kept := [a[b] for a, b in zip(z, y, strict=True) if b]) / len(kept)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PICKING)
+def test_a_loss_that_picks_rows_keeps_its_batch_whole(name):
+    batch = torch.randn(6, 4).double(), torch.tensor([0, 1, 2, 2, 1, 1])
+    problem = Problem(mlp(), PICKING[name], batch)
+    for micro_batch in (None, 3):
+        found = camber.collect(problem.objective(micro_batch=micro_batch), camber.Gradient())
+        assert_near(flat(found), problem.gradient())
+
+
+def test_a_reduction_that_cannot_be_shown_is_asked_for():
+    def terms(output, target):
+        return F.cross_entropy(output, target, reduction="none") * weights
+
+    weights = torch.rand(7).double()
+    problem = Problem(
+        mlp(), lambda z, y: terms(z, y).sum(), classification(), terms=terms, reduction="sum"
+    )
+    assert_curvature(problem)
+    with pytest.raises(camber.CamberError, match="a mean or a sum"):
+        camber.collect(problem.objective(), camber.SampleGradients())
+    found = camber.collect(problem.objective(reduction="sum"), camber.SampleGradients())
+    assert_near(flat(found, 1), problem.sample_gradients)
+
+
+def test_a_masked_mean_whose_first_sample_has_the_average_count():
+    def loss(output, mask):
+        return (output.square() * mask).sum() / mask.sum()
+
+    model, x = mlp(), torch.randn(3, 4).double()
+    mask = torch.tensor([[1, 1, 0], [1, 0, 0], [1, 1, 1]]).double()
+    with pytest.raises(camber.CamberError, match="masked mean"):
+        camber.collect(camber.Objective(model, loss, (x, mask)), camber.SampleLosses())
+    objective = camber.Objective(model, loss, (x, mask), weight=lambda batch: batch[1].sum())
+    expected = 3 * (model(x).square() * mask).sum(1) / mask.sum()
+    assert_near(camber.collect(objective, camber.SampleLosses()), expected)
+
+
+def test_rounding_does_not_make_a_confident_cross_entropy_concave():
+    def by_hand(z, y):
+        return (z.logsumexp(1) - z.gather(1, y[:, None])[:, 0]).mean()
+
+    model, batch = mlp().float(), (torch.randn(64, 4), torch.randint(3, (64,)))
+    model[2].weight.data *= 60
+    losses, vector = (by_hand, nn.CrossEntropyLoss()), torch.randn(43)
+    factors = (camber.collect(camber.Objective(model, x, batch), camber.KFLR()) for x in losses)
+    assert_near(*(factor @ vector for factor in factors), 1e-3)
+
+
 @pytest.mark.slow
 def test_batches_of_graphs_as_they_are():
     from torch_geometric import data, nn as graph_nn

@@ -168,6 +168,14 @@ def test_logits_masked_with_minus_infinity_are_no_coupling():
     assert_near(flat(found), problem.sample_gradients.var(0, correction=0))
 
 
+def test_a_constant_made_in_the_forward_pass_holds_no_sample():
+    model = Net(lambda s, x: s.body(x) + torch.tensor([0.0, 1.0, 2.0]).double(), body=mlp())
+    problem, sizes = Problem(model, CROSS_ENTROPY, classification(6)), batch_sizes(model)
+    found = [camber.collect(problem.objective(micro_batch=3), camber.Loss()) for _ in range(5)]
+    assert max(sizes) == 3
+    assert_near(torch.stack(found), problem.value(*problem.run()).expand(5))
+
+
 def test_running_out_of_memory_in_a_probe_decides_nothing():
     model = mlp()
     sizes = batch_sizes(model)

@@ -98,7 +98,7 @@ def test_an_operator_follows_a_plain_attribute():
     assert_near(operator.to_dense(), problem.ggn)
 
 
-@pytest.mark.parametrize("changed", ["object", "integer", "list", "tensor"])
+@pytest.mark.parametrize("changed", ["object", "integer", "list", "tensor", "data"])
 def test_an_operator_follows_what_forward_reads(changed):
     schedule, power, factors, shifts, calls = Schedule(), 1, [1.0], [torch.zeros(4)], []
 
@@ -117,6 +117,8 @@ def test_an_operator_follows_what_forward_reads(changed):
     factors[0] += changed == "list"
     if changed == "tensor":
         shifts[0] += 1
+    if changed == "data":
+        problem.batch[0].mul_(2)
     assert_near(operator.to_dense(), problem.ggn)
 
 

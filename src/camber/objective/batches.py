@@ -165,9 +165,11 @@ def take(tree: Batch, samples: int, index: slice | list[int]) -> Batch:
 
 
 def join(trees: Sequence[Batch]) -> Batch | None:
-    """Batches as one, or `None` if their shapes differ beyond axis 0."""
-    joined = []
-    for column in zip(*map(leaves, trees), strict=True):
+    """Batches as one, or `None` if their nesting differs, or their shapes beyond axis 0."""
+    joined, each = [], list(map(leaves, trees))
+    if len(set(map(len, each))) > 1:
+        return None
+    for column in zip(*each, strict=True):
         if length(column[0]) is None:
             joined.append(column[0])
         elif _is_text(column[0]):
@@ -189,8 +191,12 @@ def on_device(batch: Batch, device: torch.device) -> Batch:
     return map_leaves(move, batch)
 
 
+def map_tensors(function: Callable[[Tensor], Tensor], tree: Batch) -> Batch:
+    return map_leaves(lambda x: function(x) if isinstance(x, Tensor) else x, tree)
+
+
 def detached(tree: Batch) -> Batch:
-    return map_leaves(lambda x: x.detach() if isinstance(x, Tensor) else x, tree)
+    return map_tensors(Tensor.detach, tree)
 
 
 def private_copy(batch: Batch) -> Batch:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from camber.base.errors import CamberError
 from camber.objective.batches import Batch, is_graph
@@ -16,7 +17,7 @@ def is_encoder_decoder(model: nn.Module) -> bool:
 
 def _logits(output: Any) -> Any:
     logits = getattr(output, "logits", None)
-    return logits if isinstance(logits, Tensor) else output
+    return logits if isinstance(logits, Tensor) and not isinstance(output, Distribution) else output
 
 
 def _default_forward(model: nn.Module, loss: Any, batch: Batch) -> tuple[Any, Any]:

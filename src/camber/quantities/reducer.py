@@ -69,8 +69,9 @@ class Reducer:
         Returns:
             Whether the result is complete. If not, there is another pass.
         """
-        is_true_gradient = self.source == LossGradient() and counts.sample_scale == 1
-        if self.source is not None and not is_true_gradient:
+        # Unscaled gradients of the loss are what a hook that is not linear gets from autograd too.
+        is_affected = counts.nonlinear and self.source is not None
+        if is_affected and (self.source != LossGradient() or counts.sample_scale != 1):
             counts.require_linear(type(self.quantity).__name__)
         return True
 

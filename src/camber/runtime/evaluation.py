@@ -1,7 +1,6 @@
 """Runs an objective's model, loss and penalty."""
 
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,12 +10,12 @@ from camber import cpu
 from camber.autograd.bilinear import BILINEAR
 from camber.autograd.graph import depends_on, walk
 from camber.autograd.modules import own_parameters
-from camber.autograd.tensors import versions
+from camber.autograd.overrides import Overrides
 from camber.base.errors import CamberError
 from camber.cpu.channels_last import ChannelsLast
 from camber.objective import batches
 from camber.objective.forward import run_forward
-from camber.objective.losses.base import BatchLoss, folded_owner
+from camber.objective.losses.base import BatchLoss, KnownLoss, folded_owner
 from camber.objective.losses.general import GeneralLoss
 from camber.objective.losses.given import GivenLoss
 from camber.objective.losses.links import find_link
@@ -24,11 +23,15 @@ from camber.objective.losses.recognition import Recorder, is_bare, trace_rows
 from camber.objective.objective import Objective
 from camber.runtime.bounds import CheckedBounds
 from camber.runtime.forward_pass import ForwardPass, GraphSize, Samples
-from camber.runtime.isolation import Changes
+from camber.runtime.isolation import BeforeWriting, Changes
 from camber.runtime.micro_batch import MicroBatch
 from camber.runtime.plan import Plan
 from camber.runtime.runner import Attempt, Runner, spare_from_hooks
 from camber.tracing.trace import Trace
+
+
+def _copy_of_constant(tensor: Tensor) -> Tensor:
+    return tensor if tensor.requires_grad else tensor.clone()
 
 
 class Evaluator:
@@ -38,7 +41,7 @@ class Evaluator:
         self.objective, self.plan = objective, plan
         roots = [m for m in (objective.model, objective.loss) if isinstance(m, nn.Module)]
         self.runner = Runner(roots, plan.parameters, plan.autocast)
-        self._is_tuned = cpu.is_enabled(plan.like.device)
+        self._is_tuned, self._loss_writes = cpu.is_enabled(plan.like.device), False
 
     def forward(
         self,
@@ -125,7 +128,7 @@ class Evaluator:
         run, samples, has_hooks = forward.run, forward.count(), forward.run.has_hooks
         outputs, target = run.result
         if self.objective.loss is None:
-            loss = self._own_loss(outputs, samples, forward.known_losses)
+            loss = self._own_loss(outputs, samples, forward.known_losses, run.changes)
         else:
             loss, is_hooked = self.loss_of(outputs, target, samples, forward.seed, run.changes)
             has_hooks |= is_hooked
@@ -145,16 +148,23 @@ class Evaluator:
             notes=forward.notes,
         )
 
-    def _own_loss(self, value: Tensor, samples: int, recorder: Recorder) -> BatchLoss:
+    def _own_loss(
+        self, value: Tensor, samples: int, recorder: Recorder, changes: Changes
+    ) -> BatchLoss:
         """The loss that the model returned. If a known loss gave it, its input is the output."""
-        known, others = recorder.source_of(value) or (None, [])
-        if known and not any(depends_on(x, self.plan.leaves) for x in others):
+        if known := self._closed_form(value, recorder, changes):
             known.samples, known.owner = samples, folded_owner(known.output, samples)
             return known
         loss = GivenLoss(value, samples, recorder.weight())
-        if known:
-            loss.weigh(known.reduction, known.weight)
+        if source := recorder.source_of(value):
+            loss.weigh(source[0].reduction, source[0].weight)
         return loss
+
+    def _closed_form(self, value: Tensor, recorder: Recorder, changes: Changes) -> KnownLoss | None:
+        """It holds if the call's other tensors are constants, and still have their values."""
+        known, others = recorder.source_of(value) or (None, [])
+        is_constant = not any(depends_on(x, self.plan.leaves) for x in others)
+        return known if known and is_constant and not changes.touches(others) else None
 
     def loss_of(
         self, outputs: Any, target: Any, samples: int, seed: int, after: Changes
@@ -166,19 +176,14 @@ class Evaluator:
             and not outputs.requires_grad
         ):
             # A graph, however short, shows what the loss does to the output.
-            outputs = outputs.detach().requires_grad_().view_as(outputs)
-        before = versions(batches.tensors(outputs))
-        value, recorder, has_hooks = self._call_loss(outputs, target, seed, after)
-        if before != versions(batches.tensors(outputs)):
-            raise CamberError(
-                "The loss writes to the model's output in place, so there is no output left to "
-                "differentiate it at. Use an operation that makes a new tensor there."
-            )
+            leaf = outputs.detach().requires_grad_()
+            outputs = leaf.view_as(leaf) if is_bare(self.objective.loss) else leaf.clone()
+        value, recorder, has_hooks, changes = self._call_loss(outputs, target, seed, after)
         if recorder.differentiates_model(batches.tensors(outputs)):
             return GivenLoss(value, samples, recorder.weight()), has_hooks
 
         def evaluate(outputs: Any, target: Any) -> tuple[Tensor, float | None]:
-            value, recorder, _ = self._call_loss(outputs, target, seed, after, is_repeat=True)
+            value, recorder, *_ = self._call_loss(outputs, target, seed, after, is_repeat=True)
             return value, recorder.weight()
 
         def general() -> GeneralLoss:
@@ -189,14 +194,11 @@ class Evaluator:
             loss.link = find_link(loss.output, recorder.called)
             return loss
 
-        known, others = recorder.source_of(value) or (None, [])
-        # A closed form holds only if the parameters reach the loss through its input alone.
-        if (
-            known
-            and isinstance(outputs, Tensor)
-            and not any(depends_on(x, self.plan.leaves) for x in others)
-        ):
-            rerun = partial(self._loss_in_isolation, target=target, seed=seed, after=after)
+        def rerun(output: Tensor, overrides: Overrides) -> None:
+            self._call_loss(output, target, seed, after, overrides=overrides)
+
+        known = self._closed_form(value, recorder, changes)
+        if known and isinstance(outputs, Tensor):
             is_rearranged, owner = trace_rows(rerun, outputs, known.output, samples)
             if is_rearranged:
                 known.samples, known.owner = samples, owner
@@ -206,22 +208,45 @@ class Evaluator:
         return general(), has_hooks
 
     def _call_loss(
-        self, outputs: Any, target: Any, seed: int, after: Changes, *, is_repeat: bool = False
-    ) -> tuple[Tensor, Recorder, bool]:
+        self,
+        outputs: Any,
+        target: Any,
+        seed: int,
+        after: Changes,
+        *,
+        is_repeat: bool = False,
+        overrides: Overrides | None = None,
+    ) -> tuple[Tensor, Recorder, bool, Changes]:
+        """The value, the calls of known losses, whether it may have set hooks, and its writes."""
         loss, recorders = self.objective.loss, [Recorder()]
         assert loss is not None
 
-        def run_loss(attempt: Attempt | None) -> Any:
-            recorders.append(Recorder())
-            if attempt is not None and is_repeat:
-                spare_from_hooks(attempt, batches.tensors(outputs))
-                self._check_bounds(attempt)
-            with recorders[-1]:
-                return loss(outputs, target)
+        def run_loss(attempt: Attempt) -> Any:
+            def start_again_on_copies() -> None:
+                self._loss_writes = True
+                attempt.restart()
 
-        # The GGN needs the loss's Hessian, even where it does not need the model's.
-        run = None if is_bare(loss) else self.runner.run(run_loss, seed, 2, after=after)
-        value = run_loss(None) if run is None else run.result
+            # The loss may write to its arguments. Those with a graph are copied only if it does.
+            given = outputs, batches.map_tensors(_copy_of_constant, target)
+            if self._loss_writes:
+                given = batches.map_tensors(Tensor.clone, given)
+            else:
+                watch = BeforeWriting(batches.tensors((outputs, target)), start_again_on_copies)
+                attempt.observers.append(watch)
+            if is_repeat:
+                spare_from_hooks(attempt, batches.tensors(given[0]))
+                self._check_bounds(attempt)
+            attempt.overrides |= overrides or {}
+            recorders.append(Recorder())
+            with nullcontext() if overrides else recorders[-1]:
+                return loss(*given)
+
+        if is_bare(loss) and not overrides:
+            with recorders[-1]:
+                value, has_hooks, changes = loss(outputs, target), False, Changes()
+        else:  # The GGN needs the loss's Hessian, even where it does not need the model's.
+            run = self.runner.run(run_loss, seed, 2, after=after)
+            value, has_hooks, changes = run.result, run.has_hooks, run.changes
         if not isinstance(value, Tensor) or value.numel() != 1:
             found = (
                 f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
@@ -230,24 +255,11 @@ class Evaluator:
                 f'The loss must return a scalar tensor, not {found}. Use reduction="mean" or '
                 '"sum", or pass loss=None and return one value per sample from `forward`.'
             )
-        return (
-            value.reshape(()) if value.ndim else value,
-            recorders[-1],
-            bool(run and run.has_hooks),
-        )
+        return value.reshape(()) if value.ndim else value, recorders[-1], has_hooks, changes
 
     def _check_bounds(self, attempt: Attempt) -> None:
         if any(device.type != "cpu" for device in self.runner.devices):
             attempt.observers.append(CheckedBounds())
-
-    def _loss_in_isolation(
-        self, output: Tensor, overrides: Any, *, target: Any, seed: int, after: Changes
-    ) -> None:
-        def run_loss(attempt: Attempt) -> None:
-            attempt.overrides |= overrides
-            self.objective.loss(output, target)  # type: ignore[misc]
-
-        self.runner.run(run_loss, seed, 0, after=after)
 
     def penalty(self) -> Tensor | None:
         """The penalty, with its graph."""

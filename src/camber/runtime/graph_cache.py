@@ -7,6 +7,7 @@ from torch import Tensor
 
 from camber.autograd.tensors import versions
 from camber.base.memory import claimed_bytes, free_bytes
+from camber.objective import batches
 from camber.runtime.fingerprint import Fingerprint
 from camber.runtime.micro_batch import MicroBatch
 from camber.runtime.passes import Pass, Passes
@@ -62,8 +63,10 @@ class GraphCache(Generic[Prepared]):
 
     def _iterate(self, data: Pass, prepare: Callable[[MicroBatch], Prepared]) -> Iterator[Prepared]:
         self.fingerprint.require_same_tensors()
-        # A graph does not survive a write to a parameter, even one of the same values.
-        current = versions(self.passes.objective.model.parameters())
+        # A graph survives no write to a parameter or to the user's batches, even of equal values.
+        objective = self.passes.objective
+        held = () if objective.data.held_bytes else objective.data.kept or ()
+        current = versions([*objective.model.parameters(), *batches.tensors(held)])
         is_stale = not self.fingerprint.has_same_settings() or current != self._versions
         if is_stale or claimed_bytes() not in self._claims:
             self._kept, self._versions = [], None

@@ -62,6 +62,11 @@ class Changes:
     values: Sequence[tuple[Tensor, Tensor]] = ()
     data: Sequence[tuple[Tensor, Tensor]] = ()
 
+    def touches(self, tensors: Iterable[Tensor]) -> bool:
+        """Whether some of these tensors had other values during the run than they have now."""
+        written = {storage_id(tensor) for tensor, _ in (*self.values, *self.data)}
+        return bool(written) and not written.isdisjoint(map(storage_id, tensors))
+
     @torch.no_grad()
     def apply(self) -> None:
         """Makes them again, so that a loss sees the model as its forward pass left it."""
@@ -208,6 +213,17 @@ class Isolation(Observer):
             if id(container) in containers:
                 _refill(container, old)
         self._undo.close()
+
+
+class BeforeWriting(Observer):
+    """Calls `action` just before one of the `tensors` would be written to."""
+
+    def __init__(self, tensors: Iterable[Tensor], action: Callable[[], None]) -> None:
+        self._memory, self._action = set(map(storage_id, tensors)) - {None}, action
+
+    def before(self, call: Call) -> None:
+        if not self._memory.isdisjoint(map(storage_id, call.written())):
+            self._action()
 
 
 def _is_same_view(tensor: Tensor, other: Tensor) -> bool:

@@ -39,12 +39,13 @@ class Counts:
     reduction: str | None = None
     uses_parameters: bool = False
     nonlinear: str | None = None
+    is_reduction_known: bool = True
 
     def plus(self, loss: BatchLoss, uses_parameters: bool = True) -> "Counts":
         if self.reduction not in (None, loss.reduction):
             raise CamberError("The loss is a mean on some batches and a sum on others.")
         counts = (self.samples + loss.samples, self.weight + loss.weight, self.terms + loss.terms)
-        return Counts(*counts, loss.reduction, uses_parameters)
+        return Counts(*counts, loss.reduction, uses_parameters, None, loss.is_reduction_known)
 
     @property
     def scale(self) -> float:
@@ -54,6 +55,11 @@ class Counts:
     @property
     def sample_scale(self) -> float:
         """ℓₙ is this times the sample's share of the summed loss."""
+        if not self.is_reduction_known:
+            raise CamberError(
+                "camber cannot tell whether this loss is a mean or a sum, as it does not run alike "
+                "on parts of a batch. That sets the scale of per-sample results. Pass `reduction`."
+            )
         return self.samples / self.weight if self.reduction == "mean" else 1.0
 
     @property

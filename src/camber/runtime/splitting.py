@@ -136,7 +136,11 @@ class Splitter:
             return first.obstacle
         # One of the two runs has two samples or more, and neither has more than it must.
         second = self._profile(samples, size if size > 2 else 2 if samples.count == 2 else 1)
-        if second.obstacle is None and first.constants != second.constants:
+        is_alike = (first.constants, first.is_known_loss) == (
+            second.constants,
+            second.is_known_loss,
+        )
+        if second.obstacle is None and not is_alike:
             return "the model's arithmetic depends on the size of the batch"
         return second.obstacle
 

@@ -109,6 +109,7 @@ class Weighting:
         self.evaluator, self.objective = evaluator, evaluator.objective
         self.scheme: _Scheme | None = None
         self._is_wide: bool | None = None
+        self._is_guess = False
         given = self.objective.reduction
         self.declared = given == "sum" or self.objective.weight is not None
         self.trusted = given is not None and self.objective.weight is not None
@@ -129,17 +130,20 @@ class Weighting:
         loss.weigh(
             scheme.reduction, self._weight(self._function(micro_batch).whole, scheme, loss.hint)
         )
+        loss.is_reduction_known = not self._is_guess or bool(self._coupling(loss))
         if loss is not micro_batch.loss:
             return loss.coupling if self._failure else None
         if isinstance(loss, GeneralLoss) and self._failure is None:
-            function, samples = (
-                self._function(micro_batch),
-                loss.samples,
-            )  # This must not hold `loss`.
+            # The function must not hold `loss`, or the graph would outlive its micro-batch.
+            function, samples = self._function(micro_batch), loss.samples
             loss.sample_total = lambda n: self._total(
                 function, function.whole.take(samples, slice(n, n + 1)), scheme
             )[0]
         return None
+
+    def _coupling(self, loss: GeneralLoss | GivenLoss) -> str | None:
+        """A loss that compares samples is neither a sum nor a mean, and is split as a mean."""
+        return loss.coupling if self.evaluator.plan.per_sample else None
 
     def check(
         self, micro_batch: MicroBatch, slices: Sequence[slice] | None, *, is_alone: bool
@@ -170,7 +174,9 @@ class Weighting:
         if self.scheme is None:  # It then matters only for the scale of per-sample results.
             twice = batches.join([whole.arguments] * 2)
             fits = (s for s in schemes if self._adds_up(function, [whole] * 2, twice, s))
-            self.scheme = next(fits, schemes[-1])
+            fitting = next(fits, None)
+            self.scheme = fitting or schemes[-1]
+            self._is_guess = fitting is None and len({s.reduction for s in schemes}) > 1
         if not (is_alone or self.trusted):
             link = whole if _is_of_outputs(micro_batch) else whole.take(samples, slice(0, 1))
             failure = self._failure
@@ -262,10 +268,8 @@ class Weighting:
             try:
                 loss.evaluate(*loss.arguments_at(loss.leaf.double(), wide=True))
                 self._is_wide = True
-            except (
-                RuntimeError,
-                TypeError,
-            ):  # It holds tensors of its own, or the device lacks it.
+            except (RuntimeError, TypeError):
+                # It holds float32 tensors of its own, or the device has no float64.
                 self._is_wide = False
         return self._is_wide
 
@@ -292,7 +296,7 @@ class Weighting:
             value = function.evaluate(joined)[0]
         except torch.OutOfMemoryError:
             raise
-        except (RuntimeError, ValueError, IndexError, AssertionError):
+        except Exception:
             return False  # It does not run on parts. The caller refuses it, or leaves it whole.
         totals, weights = zip(*found, strict=True)
         if not sum(weights):

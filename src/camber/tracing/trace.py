@@ -91,6 +91,8 @@ class Trace(Observer):
         self._suppositions.attach_nodes()
 
     def after(self, call: Call, result: Any) -> None:
+        if call.operation.name == "lift_fresh":  # `torch.tensor(...)` holds no sample.
+            self._create(result, None)
         if call.operation.is_view:
             self._suppositions.view(call, result, self.label)
             return

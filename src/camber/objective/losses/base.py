@@ -33,6 +33,7 @@ class BatchLoss(ABC):
         owner: (R,) the sample of each row of `output`, or `None` if rows are not one sample's.
         bypass: Whether parameters reach `total` other than through `output`.
         coupling: Why the samples affect each other through this loss, if they do.
+        is_reduction_known: Whether `reduction` was given or shown. If not, it is "mean".
         as_function: The same loss as a `GeneralLoss`, if it must be checked to add up.
     """
 
@@ -45,6 +46,7 @@ class BatchLoss(ABC):
     owner: Tensor | None = None
     bypass = False
     coupling: str | None = None
+    is_reduction_known = True
     as_function: Any = None
 
     @property

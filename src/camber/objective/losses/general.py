@@ -10,7 +10,7 @@ from torch import Tensor
 
 from camber.autograd.custom_functions import check_custom_functions
 from camber.autograd.graph import depends_on, walk
-from camber.autograd.tensors import identical, uniform, widened
+from camber.autograd.tensors import identical, rounding, uniform, widened
 from camber.autograd.vjp import gradients
 from camber.base.errors import CamberError
 from camber.base.memory import require_fit
@@ -158,12 +158,16 @@ class GeneralLoss(BlockLoss):
         return torch.cat([tensor.flatten() for tensor in tensors]), product
 
     def sample_totals(self) -> Tensor:
-        if self.sample_total is None:
-            raise CamberError(
-                "This loss is no weighted sum of losses of single samples, so it has no "
-                "SampleLosses. If it is a masked mean, pass `weight`, the count that it divides by."
-            )
-        return torch.stack([widened(self.sample_total(n).detach()) for n in range(self.samples)])
+        if self.sample_total is not None:
+            totals = torch.stack([self.sample_total(n).detach() for n in range(self.samples)])
+            # The parts that were checked may have had equal weights by chance.
+            gap = (totals.sum() - self.total.detach()).abs()
+            if gap <= rounding(self.leaf.dtype) * totals.abs().sum():
+                return totals
+        raise CamberError(
+            "This loss is no weighted sum of losses of single samples, so it has no SampleLosses. "
+            "If it is a masked mean, pass `weight`, the count that it divides by."
+        )
 
     def sum_by_term(self, entries: Tensor) -> Tensor:
         raise CamberError(
@@ -260,7 +264,8 @@ class GeneralLoss(BlockLoss):
 
     def _without_noise(self, values: Tensor, largest: Tensor) -> Tensor:
         """Rounding must not make a convex loss look as if it had negative curvature."""
-        noise = 8 * torch.finfo(self.leaf.dtype).eps * largest
+        computed, decomposed = (torch.finfo(x.dtype).eps for x in (self.leaf, values))
+        noise = max(8 * computed, 256 * decomposed) * largest
         return values.masked_fill((values < 0) & (values >= -noise), 0)
 
     def rank(self) -> int:

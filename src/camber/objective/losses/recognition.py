@@ -32,9 +32,9 @@ _ELEMENTWISE = (
     F.poisson_nll_loss,
     F.kl_div,
 )
-_REARRANGING = frozenset({
-    "__get__", "__getitem__", "__len__", "size", "dim", "view", "reshape", "flatten", "squeeze",
-    "unsqueeze", "transpose", "permute", "contiguous", "pad", "to", "float", "double", "long",
+_KEEPING_ORDER = frozenset({
+    "__get__", "__len__", "size", "dim", "view", "reshape", "flatten", "squeeze", "unsqueeze",
+    "contiguous", "to", "float", "double", "long",
 })  # fmt: skip
 _OPTIONS = {function: set(inspect.signature(cls).parameters) for function, cls in KNOWN.items()}
 
@@ -51,6 +51,7 @@ class Recorder(Overriding):
     Attributes:
         calls: The value that the user's code got, the loss, and the call's other tensors.
         called: Every function that was called while it was active as a context.
+        only_rearranged: Whether those but known losses computed nothing, and kept all rows.
     """
 
     def __init__(self) -> None:
@@ -58,6 +59,7 @@ class Recorder(Overriding):
         self._differentiated: list[Any] = []
         self.calls: list[tuple[Tensor, KnownLoss, list[Tensor]]] = []
         self.called: set[Any] = set()
+        self.only_rearranged = True
         self._counts: set[float] = set()
 
     def overrides(self) -> Overrides:
@@ -72,16 +74,15 @@ class Recorder(Overriding):
             )
         elif function is torch.autograd.grad:
             self._differentiated += args[1]
-        return (partial(self._call, function) if function in KNOWN else function)(*args, **kwargs)
+        if function in KNOWN:
+            return self._call(function, *args, **kwargs)
+        result = function(*args, **kwargs)
+        self.only_rearranged &= _keeps_rows(getattr(function, "__name__", ""), args, result)
+        return result
 
     def differentiates_model(self, outputs: list[Tensor]) -> bool:
         """Whether the loss took a derivative in anything but its outputs, as a PINN's may."""
         return any(all(x is not output for output in outputs) for x in self._differentiated)
-
-    @property
-    def only_rearranged(self) -> bool:
-        """Whether nothing but known losses computed anything."""
-        return all(f in KNOWN or getattr(f, "__name__", None) in _REARRANGING for f in self.called)
 
     def _call(
         self, function: Callable[..., Tensor], input: Tensor, target: Tensor, **options: Any
@@ -92,6 +93,8 @@ class Recorder(Overriding):
         if understood and input.ndim == target.ndim == 0:  # A batch of one, after `squeeze()`.
             input, target = input[None], target[None]
         if not (understood and KNOWN[function].accepts(input, target)):
+            if reduction == "mean" and not input.numel():  # A mask has left no row.
+                self._counts.add(0)
             return function(input, target, **options)
         build: Callable[..., KnownLoss] = KNOWN[function]
         loss = build(input, target, **given)
@@ -111,6 +114,20 @@ class Recorder(Overriding):
         weights = {loss.weight for _, loss, _ in self.calls if loss.reduction == "mean"}
         weights |= self._counts
         return weights.pop() if len(weights) == 1 else None
+
+
+def _keeps_rows(name: str, args: Any, result: Any) -> bool:
+    """Whether a call only moves entries, and neither picks, adds nor turns rows."""
+    if name == "__getitem__":
+        first, *others = args[1] if isinstance(args[1], tuple) and args[1] else [args[1]]
+        is_plain = all(isinstance(x, slice | int | None) for x in others)
+        is_whole = isinstance(first, slice) and first == slice(None)
+        return is_plain and (is_whole or (first is ... and len(others) < args[0].ndim))
+    if name in ("transpose", "permute") and args and result.ndim:
+        return bool(result.stride(0) == args[0].stride(0) and len(result) == len(args[0]))
+    if name == "pad" and len(args) > 1:
+        return bool(len(args[1]) < 2 * args[0].ndim)
+    return name in _KEEPING_ORDER
 
 
 def _divisor(input: Tensor, target: Tensor, weight: Tensor | None) -> float:
