@@ -122,6 +122,8 @@ def test_dropout_masks_are_the_users(name):
 def test_batch_norm_in_training_mode():
     model = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 3))
     (loss, y), x = loss_and_target("cross_entropy", "mean"), torch.randn(5, 4)
+    with pytest.warns(CamberWarning, match="split by row"):
+        assert_same(model, loss, x, y, "BatchGrad")
     assert_same(model, loss, x, y, "HMP")
     assert_same(model, loss, x, y, "GGNMP")
 

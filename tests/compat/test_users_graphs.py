@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from camber import CamberError
+from camber import CamberError, CamberWarning, exact_hessian
 from camber.compat.backpack import backpack, extend, extensions as ext
 from camber.compat.backpack.hessianfree.ggnvp import ggn_vector_product
 from camber.compat.backpack.hessianfree.hvp import hessian_vector_product
@@ -30,6 +30,8 @@ def test_a_strided_pointwise_convolution_on_few_channels(channels, stride):
     weight = model[0].weight
     with torch.backends.cudnn.flags(enabled=False):
         close(hessian_vector_product(F.cross_entropy(model(x), y), [weight], [v])[0], product, 1e-4)
+        dense = exact_hessian(F.cross_entropy(model(x), y), weight)
+        close(dense @ v.flatten(), product.flatten(), 1e-4)
         with backpack(ext.BatchGrad(), ext.HMP()):
             F.cross_entropy(model(x), y).backward()
         close(weight.hmp(v), product, 1e-4)
@@ -80,6 +82,7 @@ def test_a_hook_that_hides_its_work_from_autograd_is_refused_in_second_order(hoo
     for attempt in (
         lambda: hessian_vector_product(loss(model(x), Y), parameters, parameters),
         lambda: ggn_vector_product(loss(z := model(x), Y), z, model, parameters),
+        lambda: exact_hessian(loss(model(x), Y), parameters),
         lambda: L_op(model(x), parameters, x, detach=False),
         lambda: through(ext.HMP()),
         lambda: through(ext.GGNMP()),
@@ -123,10 +126,12 @@ HIDDEN = {
 
 @pytest.mark.parametrize("name", HIDDEN)
 @pytest.mark.parametrize("extension", [ext.BatchGrad, ext.Variance, ext.KFAC, ext.KFRA])
-def test_a_hidden_batch_norm_is_refused(name, extension):
+def test_a_hidden_batch_norm_is_noticed(name, extension):
     layers = {"layer": nn.Linear(3, 3), "norm": nn.BatchNorm1d(3, affine=False)}
     model = extend(Net(lambda m, x: HIDDEN[name](h := m.layer(x), m.norm(h)), **layers).double())
-    with pytest.raises(CamberError, match="training mode"), backpack(extension()):
+    is_first_order = extension in (ext.BatchGrad, ext.Variance)
+    expect, kind = (pytest.warns, CamberWarning) if is_first_order else (pytest.raises, CamberError)
+    with expect(kind, match="training mode"), backpack(extension()):
         extend(nn.CrossEntropyLoss())(model(vectors()), Y).backward()
 
 

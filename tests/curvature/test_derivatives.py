@@ -220,6 +220,12 @@ def test_a_quadratic_form_has_its_whole_gradient(kind):
     assert_near(found[1], vector.detach() @ product)
 
 
+def test_a_product_on_a_computed_loss_has_its_gradient_in_the_vector():
+    x, vector = torch.randn(2, 3).double().requires_grad_().unbind()
+    (product,) = camber.hessian_vector_product(x.sin().sum(), x, vector)
+    assert_near(torch.autograd.grad(vector @ product, vector)[0], -2 * x.sin() * vector)
+
+
 OPAQUE_TANH = """
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>

@@ -1,12 +1,12 @@
 """A backward pass that shows the cotangents at some nodes, and computes no weight's gradient."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
 
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from camber.autograd.graph import Consumers, Node, downstream, outputs
+from camber.autograd.graph import Consumers, Graph, Node, downstream, outputs
 from camber.autograd.hooks import OwnHook, has_node_hook, has_tensor_hook
 from camber.autograd.vjp import vjp
 
@@ -43,7 +43,13 @@ def visit_cotangents(
         visit(ends.pop(), found.pop())
 
 
-def is_hooked(node: Node) -> bool:
-    """Whether a hook of the user's sees the gradients of the node, or of one of its outputs."""
-    edges = (GradientEdge(node, index) for index in range(len(outputs(node))))
-    return has_node_hook(node) or any(map(has_tensor_hook, edges))
+def hooked_nodes(graph: Graph) -> Iterator[Node]:
+    """Those at which a hook of the user's sees the gradients of the node, or of an output."""
+    used: dict[Node | None, set[int]] = {}
+    for source, index in (edge for inputs in graph.values() for edge in inputs):
+        used.setdefault(source, set()).add(index)
+    for node in graph:
+        # An output that nothing uses may be undefined, and cannot be probed.
+        edges = (GradientEdge(node, i) for i in used.get(node) or range(len(outputs(node))))
+        if has_node_hook(node) or any(map(has_tensor_hook, edges)):
+            yield node

@@ -25,7 +25,7 @@ from camber.autograd.graph import (
 )
 from camber.autograd.hooks import OwnHook
 from camber.autograd.tensors import noise_like
-from camber.capture.backward import is_hooked, visit_cotangents
+from camber.capture.backward import hooked_nodes, visit_cotangents
 from camber.runtime.micro_batch import MicroBatch
 from camber.tracing.codes import separating_subsets
 from camber.tracing.labels import Axis, One
@@ -80,10 +80,9 @@ class Ownership:
         self._micro_batch, self._consumers = micro_batch, consumers
         self._samples, self._labels = micro_batch.samples, micro_batch.labels
         # Labels describe the forward pass. The user's code in the backward pass may still mix rows.
-        inner = [node for node, inputs in micro_batch.graph.items() if inputs]
+        inner = {node: inputs for node, inputs in micro_batch.graph.items() if inputs}
         if self._labels is not None and (
-            any(map(is_custom, inner))
-            or (micro_batch.may_have_hooks and any(map(is_hooked, inner)))
+            any(map(is_custom, inner)) or (micro_batch.may_have_hooks and any(hooked_nodes(inner)))
         ):
             self._labels = None
         self._probed: dict[Rows, RowOwners | None] = {}

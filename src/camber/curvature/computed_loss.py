@@ -5,15 +5,17 @@ derivative is repaired or refused.
 """
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from camber.autograd.second_order import second_order_safe
 from camber.autograd.vjp import gradients
 from camber.base.errors import CamberError, InvalidArgument
 from camber.base.memory import require_fit
+from camber.curvature.guards import differentiating_twice
+from camber.linalg.derivatives import differentiable_product
 
 
 def _as_list(tensors: Tensor | Iterable[Tensor], name: str) -> list[Tensor]:
@@ -55,7 +57,7 @@ def hessian_vector_product(
         params2: Differentiate ⟨∇loss, vectors⟩ in these instead: the mixed second derivative.
 
     Returns:
-        One tensor for each of `params`, or of `params2`.
+        One tensor for each of `params`, or of `params2`. It is differentiable in `vectors` alone.
     """
     first, given = _variables(loss, params, "params"), _as_list(vectors, "vectors")
     second = first if params2 is None else _variables(loss, params2, "params2")
@@ -64,16 +66,28 @@ def hessian_vector_product(
             f"vectors must be shaped like params, {[tuple(t.shape) for t in first]}, not "
             f"{[tuple(v.shape) for v in given]}."
         )
-    with second_order_safe(loss, variables=second):
+    flat = torch.cat([vector.flatten().to(first[0].device) for vector in given])
+    forth, back = partial(_multiply, loss, first, second), partial(_multiply, loss, second, first)
+    return _shaped_like(second, differentiable_product(forth, back, flat))
+
+
+def _multiply(loss: Tensor, first: list[Tensor], second: list[Tensor], flat: Tensor) -> Tensor:
+    with differentiating_twice([loss], second):
         first_derivatives = gradients([loss], first, create_graph=True)
-        return tuple(gradients(first_derivatives, second, [vector.detach() for vector in given]))
+        parts = gradients(first_derivatives, second, _shaped_like(first, flat))
+    return torch.cat([part.flatten().to(flat.device) for part in parts])
+
+
+def _shaped_like(tensors: list[Tensor], flat: Tensor) -> tuple[Tensor, ...]:
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    return tuple(part.view_as(like).to(like) for part, like in zip(parts, tensors, strict=True))
 
 
 def hessians(loss: Tensor, params: Tensor | Iterable[Tensor]) -> tuple[Tensor, ...]:
     """The diagonal blocks of the Hessian: for each tensor p, one of shape `p.shape + p.shape`."""
     tensors = _variables(loss, params, "params")
     _require_room(sum(tensor.numel() * tensor.nbytes for tensor in tensors), tensors)
-    with second_order_safe(loss, variables=tensors):
+    with differentiating_twice([loss], tensors):
         return tuple(_dense(loss, [tensor]).view(tensor.shape * 2) for tensor in tensors)
 
 
@@ -85,7 +99,7 @@ def exact_hessian(loss: Tensor, tensors: Tensor | Iterable[Tensor]) -> Tensor:
     """
     found = _variables(loss, tensors, "tensors")
     _require_room(sum(t.numel() for t in found) * sum(t.nbytes for t in found), found)
-    with second_order_safe(loss, variables=found):
+    with differentiating_twice([loss], found):
         return _dense(loss, found)
 
 

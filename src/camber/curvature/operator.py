@@ -12,7 +12,7 @@ from camber.autograd.graph import coarsest_dtype
 from camber.autograd.second_order import Tensors
 from camber.autograd.tensors import add_each_, copy_each_, first_not_finite
 from camber.base.errors import CamberError
-from camber.linalg.derivatives import with_derivative
+from camber.linalg.derivatives import differentiable_product
 from camber.linalg.layout import Layout
 from camber.linalg.operator import Operator
 from camber.objective.data import Data
@@ -113,16 +113,16 @@ class ObjectiveOperator(Operator):
         raise NotImplementedError
 
     def _matmat(self, V: Tensor) -> Tensor:
-        product = self._finite(self._multiply(V.detach()), V)
-        return (
-            with_derivative(product, V, self._matmat, self._rmatmat) if _is_tracked(V) else product
-        )
+        return differentiable_product(self._checked_product, self._checked_transposed, V)
 
     def _rmatmat(self, U: Tensor) -> Tensor:
-        product = self._finite(self._multiply_transposed(U.detach()), U)
-        return (
-            with_derivative(product, U, self._rmatmat, self._matmat) if _is_tracked(U) else product
-        )
+        return differentiable_product(self._checked_transposed, self._checked_product, U)
+
+    def _checked_product(self, V: Tensor) -> Tensor:
+        return self._finite(self._multiply(V), V)
+
+    def _checked_transposed(self, U: Tensor) -> Tensor:
+        return self._finite(self._multiply_transposed(U), U)
 
     def _finite(self, product: Tensor, argument: Tensor) -> Tensor:
         if first_not_finite([("", product)]) is not None:
@@ -134,10 +134,6 @@ class ObjectiveOperator(Operator):
                 "zero, a masked infinity), or overflows."
             )
         return product
-
-
-def _is_tracked(tensor: Tensor) -> bool:
-    return tensor.requires_grad and torch.is_grad_enabled()
 
 
 class CurvatureOperator(ObjectiveOperator):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -19,14 +20,14 @@ from camber.autograd.graph import (
 )
 from camber.autograd.tensors import summing_dtype
 from camber.base.autocast import without_autocast
-from camber.base.errors import CamberError
+from camber.base.errors import CamberError, warn
 from camber.base.memory import free_bytes
 from camber.compat.backpack.cuts import Cut, Edge, edge_of, find_cut
-from camber.compat.backpack.guards import differentiating_twice, guard
 from camber.compat.backpack.losses import IncomingGradient, WeightedSum, term_of
 from camber.compat.backpack.recording import COMPUTED, EXTENDED, RECORD, Record, Visit, state_of
 from camber.compat.backpack.rows import row_labels
 from camber.compat.backpack.samples import count_samples, sample_axis, trace_owners
+from camber.curvature.guards import differentiating_twice, guard
 from camber.linalg.layout import Layout
 from camber.objective.losses.base import BatchLoss, folded_owner
 from camber.per_sample.workspace import Workspace
@@ -174,16 +175,20 @@ class BackwardPass:
         """The nodes that depend on the parameters, which the extensions' passes go through."""
         return downstream(find_consumers(self.graph), self.leaves)
 
-    def require_separate_samples(self, what: str) -> None:
-        """Refuses a BatchNorm in training mode between the parameters and the loss.
+    @cached_property
+    def mixes_samples(self) -> bool:
+        """Whether a BatchNorm in training mode lies between the parameters and the loss.
 
         InstanceNorm runs such a node too, but on a single row.
         """
         nodes = self.after_parameters
         norms = (node for node in nodes if kind(node) in BATCH_NORMS and saved(node, "training"))
-        if self.samples > 1 and any(
+        return self.samples > 1 and any(
             self.graph[node][0][0] in nodes and output_shape(node)[0] > 1 for node in norms
-        ):
+        )
+
+    def require_separate_samples(self, what: str) -> None:
+        if self.mixes_samples:
             raise CamberError(
                 f"{what} needs samples that do not affect each other, and there is a BatchNorm in "
                 "training mode. Call model.eval() first. Or split the gradient by row, with "
@@ -264,8 +269,15 @@ class BackwardPass:
         first = [r for r in self._reducers if r.source == LossGradient()]
         second = [r for r in self._reducers if r.source != LossGradient()]
         if first:
-            self.require_separate_samples("A first-order extension")
-            feed(self.micro_batch(self.incoming_gradient()), self.job, first)
+            micro_batch = self.micro_batch(self.incoming_gradient())
+            if self.mixes_samples:  # This is how BackPACK defines the results.
+                warn(
+                    "BatchNorm in training mode makes the samples affect each other. The gradient "
+                    "is split by row: the parts sum to .grad, but are not the gradients of the "
+                    "samples' losses. model.eval() gives those."
+                )
+                micro_batch = replace(micro_batch, coupling="BatchNorm in training mode")
+            feed(micro_batch, self.job, first)
         if second:
             if any(getattr(reducer.source, "samples", None) for reducer in second):
                 self._seed = int(torch.randint(2**31, (), device="cpu"))

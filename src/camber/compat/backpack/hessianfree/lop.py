@@ -9,7 +9,7 @@ from camber.autograd.custom_functions import autocast_for_backward
 from camber.autograd.graph import walk
 from camber.autograd.vjp import gradients
 from camber.base.float32 import in_full_float32
-from camber.compat.backpack.guards import differentiating_twice, guard
+from camber.curvature.guards import differentiating_twice, guard
 
 Tensors = Tensor | Iterable[Tensor]
 

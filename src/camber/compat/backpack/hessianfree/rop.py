@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from camber.compat.backpack.guards import differentiating_twice
 from camber.compat.backpack.hessianfree.lop import Tensors, as_list, guarded_vjp
+from camber.curvature.guards import differentiating_twice
 
 
 def R_op(

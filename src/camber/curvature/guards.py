@@ -13,7 +13,7 @@ from camber.autograd.second_order import second_order_safe
 from camber.autograd.tensors import inner_product, noise_like
 from camber.autograd.vjp import gradients
 from camber.base.errors import CamberError
-from camber.capture.backward import is_hooked
+from camber.capture.backward import hooked_nodes
 
 _AVOIDS_ONEDNN = "camber.avoids_onednn"
 _FEW_CHANNELS = 16
@@ -67,7 +67,7 @@ def differentiating_twice(
     with second_order_safe(*roots, variables=() if only_in_cotangent else inputs):
         graph = walk(*roots)
         guard(graph)
-        if hooked := list(filter(is_hooked, graph)):
+        if hooked := list(hooked_nodes(graph)):
             _require_differentiable_hooks(roots, inputs, hooked, coarsest_dtype(graph))
         yield
 
