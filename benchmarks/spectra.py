@@ -21,7 +21,7 @@ def hessian():
 
 
 def arpack_products(matrix, tol, seed):
-    """ARPACK's tolerance is relative to each eigenvalue, camber's to the largest."""
+    """Its products, and the largest residual that it reached, relative to the eigenvalue."""
     count = 0
 
     def times(vector):
@@ -33,7 +33,7 @@ def arpack_products(matrix, tol, seed):
     values, vectors = eigsh(
         LinearOperator(matrix.shape, times, dtype=float), 10, which="LA", tol=tol, v0=start
     )
-    return count, np.linalg.norm(matrix @ vectors - vectors * values, axis=0).max() / values.max()
+    return count, (np.linalg.norm(matrix @ vectors - vectors * values, axis=0) / values).max()
 
 
 def main(options):

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from camber.jax.graph import footprint
 from camber.jax.loss_hessian import closed_form_root, dense_root
 from camber.jax.model import Batch, Model, each_sample
 from camber.jax.products import Linear, gauss_newton
+from camber.jax.tracing.graph import footprint
 from camber.jax.trees import Leaves, widen
 
 WORKSPACE = 2**25  # bytes for simultaneous products; more leaves the CPU's cache and is no faster

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from camber.jax import softmax
-from camber.jax.graph import Op
 from camber.jax.model import Batch, Model
+from camber.jax.tracing import softmax
+from camber.jax.tracing.graph import Op
 from camber.jax.trees import Leaves, widen
 
 _SOFTMAXES = (softmax.logsumexp, softmax.log_softmax)

@@ -16,9 +16,9 @@ from jax.extend.core.primitives import convert_element_type_p
 
 from camber.base.errors import CamberError
 from camber.base.float32 import in_full_float32
-from camber.jax import sample_axis
-from camber.jax.graph import Graph, Op, content, fingerprint, has_custom_vjp, trace
-from camber.jax.softmax import stabilised
+from camber.jax.tracing import sample_axis
+from camber.jax.tracing.graph import Graph, Op, content, fingerprint, has_custom_vjp, trace
+from camber.jax.tracing.softmax import stabilised
 from camber.jax.trees import Leaves, PyTree, is_real, signature, snapshot, widen
 
 _OUTPUT = "camber output"  # marks in the trace where `apply` ends and `loss` begins

@@ -17,9 +17,9 @@ from camber.base.float32 import in_full_float32
 from camber.base.memory import require_fit
 from camber.base.progress import progress_bar
 from camber.jax.data import Data
-from camber.jax.graph import footprint
 from camber.jax.model import Batch, Functions, Model
 from camber.jax.products import transposed
+from camber.jax.tracing.graph import footprint
 from camber.jax.trees import Leaves, PyTree, signature
 from camber.linalg.layout import Layout
 

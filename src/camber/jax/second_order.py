@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from camber.base.errors import InvalidArgument
 from camber.base.float32 import in_full_float32
 from camber.jax.diagonals import hessian_diagonal
-from camber.jax.graph import trace
-from camber.jax.softmax import stabilised
+from camber.jax.tracing.graph import trace
+from camber.jax.tracing.softmax import stabilised
 from camber.jax.trees import Leaves, PyTree, ravel, unravel
 
 ScalarLoss = Callable[[PyTree, Any, Any], jax.Array]

@@ -32,7 +32,8 @@ def attributes(value: Any) -> dict[str, Any] | None:
 
     Other libraries' objects, such as loggers, may be in use by other threads and are left alone.
     """
-    return getattr(value, "__dict__", None) if _is_record(type(value)) else None
+    kind: Any = type(value)
+    return getattr(value, "__dict__", None) if _is_record(kind) else None
 
 
 def items(value: Any) -> list[Any] | None:

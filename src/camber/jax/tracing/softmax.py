@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
-from camber.jax.graph import (
+from camber.jax.tracing.graph import (
     CUSTOM_JVP,
     Graph,
     Op,

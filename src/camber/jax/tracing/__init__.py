@@ -1,0 +1,1 @@
+"""Reads and rewrites the traces of JAX functions."""
