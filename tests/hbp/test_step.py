@@ -142,6 +142,7 @@ def test_averages_through_modules_without_structure(average):
         close(block, blocks[name])
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(st.integers(1, 6), st.sampled_from([None, "outer"]))
 def test_split_cuts_by_output_rows(split, average):

@@ -159,6 +159,22 @@ def test_a_forward_pass_that_writes_to_a_weight_and_a_buffer(options):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+def test_a_write_of_the_same_values_is_named():
+    model, x = around(nn.Identity())
+    step = backward_hessian(model, x, torch.eye(12), residual="zero")
+    model.load_state_dict(model.state_dict())
+    with pytest.raises(CamberError, match="written"):
+        step.input.to_dense()
+
+
+def test_blocks_of_two_different_models_are_never_mixed():
+    model, x = around(nn.LayerNorm(3))
+    Q = curvature(classifier(model, x), residual="zero", **AVERAGED)
+    model[1].eps = 1.0
+    with pytest.raises(CamberError, match="changed"):
+        Q.to_dense()
+
+
 def test_a_global_hook_that_changes_a_layers_output():
     (model, x), (_, loss) = around(nn.Identity()), ref.cross_entropy()
     twin = nn.Sequential(model[0], nn.Sigmoid(), *model[2:])

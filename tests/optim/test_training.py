@@ -22,6 +22,7 @@ def train(model, optimizer, seeds):
         optimizer.step(objective(model, seed))
 
 
+@pytest.mark.slow
 @at_defaults
 def test_the_defaults_train(build):
     model = classifier()

@@ -107,16 +107,9 @@ class Stage:
 
 def port_of(value: object) -> Port | None:
     """The port of a tensor that is in the graph, and `None` for anything else."""
-    return Port.of(value) if isinstance(value, Tensor) and _is_in_graph(value) else None
-
-
-def _is_in_graph(tensor: Tensor) -> bool:
-    # While camber has frozen a parameter, `requires_grad` still shows the user's own setting.
-    return (
-        tensor.view_as(tensor).requires_grad
-        if type(tensor) is nn.Parameter
-        else tensor.requires_grad
-    )
+    if isinstance(value, nn.Parameter) and not value.view_as(value).requires_grad:
+        return None  # camber has frozen it, while its own `requires_grad` shows the user's setting.
+    return Port.of(value) if isinstance(value, Tensor) and value.requires_grad else None
 
 
 def is_layer(module: nn.Module) -> bool:

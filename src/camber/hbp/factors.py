@@ -137,30 +137,20 @@ def patches(layer: Any, inputs: Tensor) -> Tensor:
     """(N · T, G, I): the inputs that a layer's weight multiplies, in the order of its entries."""
     if isinstance(layer, nn.Linear):
         return inputs.reshape(-1, 1, inputs.shape[-1])
-    kernel, axes = layer.kernel_size, len(layer.kernel_size)
-    images = inputs.reshape(-1, *inputs.shape[-1 - axes :])
-    reaches = [gap * (size - 1) for gap, size in zip(layer.dilation, kernel, strict=True)]
-    if layer.transposed:
-        padding = layer.padding
-        each = zip(
-            images.shape[2:], layer.stride, reaches, padding, layer.output_padding, strict=True
-        )
-        positions = [
-            (n - 1) * step + reach - 2 * pad + more + 1 for n, step, reach, pad, more in each
-        ]
-    else:
+    axes = len(layer.kernel_size)
+    images, padding = inputs.reshape(-1, *inputs.shape[-1 - axes :]), layer.padding
+    reaches = [gap * (n - 1) for gap, n in zip(layer.dilation, layer.kernel_size, strict=True)]
+    if not layer.transposed:
         images, padding = _padded(layer, images, reaches), (0,) * axes
-        sizes = zip(images.shape[2:], layer.stride, reaches, strict=True)
-        positions = [(n - reach - 1) // step + 1 for n, step, reach in sizes]
-    window = Window(
-        kernel,
-        layer.stride,
-        layer.dilation,
-        padding,
-        tuple(positions),
-        layer.groups,
-        layer.transposed,
-    )
+
+    def positions(axis: int) -> int:
+        size, stride, reach = images.shape[2 + axis], layer.stride[axis], reaches[axis]
+        if not layer.transposed:
+            return (size - reach - 1) // stride + 1
+        return (size - 1) * stride + reach + 1 - 2 * padding[axis] + layer.output_padding[axis]
+
+    shape = layer.kernel_size, layer.stride, layer.dilation, padding
+    window = Window(*shape, tuple(map(positions, range(axes))), layer.groups, layer.transposed)
     by_channel = window.slide(images).movedim(-1, -1 - axes)
     return by_channel.reshape(-1, layer.groups, by_channel.shape[-1 - axes :].numel())
 

@@ -96,6 +96,8 @@ class _Blocks:
 
     def products(self, jobs: list[tuple[str, Tensor]]) -> list[Tensor]:
         """The product for each pair of a parameter name and a flat vector, in one pass."""
+        if self.kronecker:  # Products must not follow a new setting that these blocks have missed.
+            self.require_unchanged()
 
         def zeros() -> Sums:
             return {i: torch.zeros_like(vector) for i, (_, vector) in enumerate(jobs)}

@@ -13,7 +13,7 @@ from camber.autograd.custom_functions import autocast_for_backward, check_custom
 from camber.autograd.graph import Graph, coarsest_dtype
 from camber.autograd.modules import forward_hooks
 from camber.autograd.second_order import GradientGraph, check_symmetry
-from camber.autograd.tensors import noise_like
+from camber.autograd.tensors import noise_like, versions
 from camber.autograd.trusted import untrusted
 from camber.base.errors import CamberError, InvalidArgument
 from camber.base.float32 import in_full_float32
@@ -120,7 +120,7 @@ def backward_hessian(
         with backward_passes():
             return product(vector)
 
-    check = Fingerprint(root).require_unchanged if list(root.parameters()) else _nothing_to_check
+    check = _change_detector(root)
     blocks = {}
     for name, parameter in params.items():
         block, shape = message.blocks.get(name, torch.zeros_like), tuple(parameter.shape)
@@ -139,8 +139,19 @@ def backward_hessian(
     return Step(Dense(message.hessian, symmetric=True), gradient, blocks)
 
 
-def _nothing_to_check() -> None:
-    return None
+def _change_detector(module: nn.Module) -> Callable[[], None]:
+    """A function that raises once the graph that was just built no longer fits the module."""
+    parameters = list(module.parameters())
+    if not parameters:
+        return lambda: None
+    fingerprint, before = Fingerprint(module), versions(parameters)
+
+    def require_unchanged() -> None:
+        fingerprint.require_unchanged()
+        if versions(parameters) != before:  # Autograd rejects even a write of the same values.
+            raise CamberError("A parameter was written to after backward_hessian. Call it again.")
+
+    return require_unchanged
 
 
 def _stages(

@@ -68,6 +68,7 @@ class Step:
         }
         trained = [slot.parameter for slot in self.slots.values()]
         require_one_device(objective.model, trained, type(optimizer).__name__)
+        is_whole = self.slots.keys() == objective.layout.shapes.keys()
         # A default seed is kept in the state, so that a checkpoint resumes with the same masks.
         seed = (
             objective.seed
@@ -78,7 +79,7 @@ class Step:
         # for training where samples affect each other, as under BatchNorm.
         self.objective = variant(
             objective,
-            layout=choose(objective.model, trained),
+            layout=objective.layout if is_whole else choose(objective.model, trained),
             seed=mix_seed(seed, self.index),
             coupled="approximate",
             is_training_step=True,
