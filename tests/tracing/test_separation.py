@@ -82,6 +82,7 @@ BY_PLACE = {
     "first masked": lambda x: written(x, rows(x) == 0, 0.0),
     "first scattered": lambda x: x.scatter(1, torch.zeros(1, 1, dtype=torch.long), 0.0),
     "beyond a capacity": lambda x: written(x, np.s_[3:], 0.0),
+    "masked beyond a capacity": lambda x: x * (rows(x) < 4)[:, None],
     "halves": lambda x: torch.cat([x[: len(x) // 2].sin(), x[len(x) // 2 :].cos()]),
 }
 
@@ -160,6 +161,14 @@ def test_labels_that_happen_to_count_do_not_hide_that_each_sample_picks_its_own(
         batch[1],
     )
     assert largest_batch_of_last_run(found, micro_batch=3) == 3
+
+
+@pytest.mark.parametrize("micro_batch", [1, 2, 3])
+def test_a_batch_is_split_although_the_models_own_loss_divides_by_its_size(micro_batch):
+    found = problem(torch.tanh, 6)
+    found.forward = lambda model, batch: F.cross_entropy(model(batch[0]), batch[1])
+    found.loss = None
+    assert largest_batch_of_last_run(found, micro_batch=micro_batch) == micro_batch
 
 
 def scaled(function, scale):

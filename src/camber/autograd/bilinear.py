@@ -1,8 +1,8 @@
 """Convolution and frozen batch norm with cheap second derivatives.
 
 Both are y = B(x, w) + b with B linear in each argument, so their second derivatives are the same
-fast kernels with other arguments. PyTorch's own take slow paths, and compute terms that nobody
-asked for.
+fast kernels with other arguments. PyTorch's own double backward uses slower kernels, and also
+computes the terms that the caller does not need.
 """
 
 from dataclasses import dataclass

@@ -201,7 +201,7 @@ def check_existing_functions(graph: Graph, variables: Sequence[Tensor]) -> None:
 
 
 def _check_cotangent(node: Node) -> None:
-    """A backward is linear in its cotangent, so its derivative along it is itself."""
+    """A backward b(u) is linear in the cotangent u, so autograd must find that b′(u) u = b(u)."""
     given = _cotangents(node)
     result, live = _run_backward(node, given), [x for x in given if x.requires_grad]
     if any(kind(inner) == "Error" for inner in walk(result)):

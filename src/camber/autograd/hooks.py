@@ -1,8 +1,8 @@
 """The user's code in a backward pass: hooks on tensors and on nodes, and custom functions.
 
 Such code may change a gradient, as gradient reversal does, and must then act exactly once. It may
-write to its cotangent, so it gets a copy. And it may not be linear, as clipping is not. That
-matters because camber sends back the cotangents of a summed loss and divides at the end.
+write to its cotangent, so it gets a copy. And it may be nonlinear, as clipping is. That matters
+because camber backpropagates the summed loss, and divides by the number of samples at the end.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -46,7 +46,10 @@ def secure(graph: Graph) -> None:
 
 
 def _hook_tables(node: Node) -> list[dict[int, Callable[..., Any]]]:
-    """The hooks that run before the node, and those that run after it. Only a handle shows them."""
+    """The hooks that run before the node, and those that run after it.
+
+    PyTorch shows these tables only through a hook's handle, so one is registered and removed.
+    """
     tables = []
     for register in (node.register_prehook, node.register_hook):
         handle = register(copies)

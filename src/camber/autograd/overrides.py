@@ -151,7 +151,7 @@ def _named_parameters(function: FunctionType) -> tuple[str, ...]:
 
 
 def _with_dropped_arguments(function: FunctionType, args: Any, kwargs: Any) -> dict[str, Any]:
-    """Some functions leave arguments out when they hand over to a mode, as `l1_loss` its weight.
+    """Restores the arguments that a function does not pass to a mode, such as `l1_loss`'s weight.
 
     The values are still in the frame of the function itself, which is waiting for the mode.
     """

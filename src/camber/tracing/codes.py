@@ -1,4 +1,4 @@
-"""Few subsets of the samples that tell them all apart, for exact probes."""
+"""A few subsets of the samples, enough to tell any two apart. A probe runs once for each subset."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ def separating_subsets(size: int) -> Tensor:
     """(m, size) booleans on the CPU, with m about log₂(size) + 2. They are to be read only.
 
     For any two members i and j, some subset holds i and not j. That is so because each member
-    is in another half of the subsets (Sperner 1928).
+    is in exactly half of the subsets, and no two members are in the same ones (Sperner 1928).
     """
     subsets = next(m for m in count(2) if math.comb(m, m // 2) >= size)
     halves = list(islice(combinations(range(subsets), subsets // 2), size))

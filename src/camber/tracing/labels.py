@@ -1,7 +1,8 @@
 """What is known about the samples in a tensor.
 
-A tensor without a label depends on no sample. Labels are kept for a tensor's memory and not for the
-tensor, so views and writes through views need no rules: the strides tell where the samples lie.
+A tensor without a label depends on no sample. The trace stores a label for each block of memory,
+and not for each tensor. So views, and writes through views, need no rules of their own: a view's
+strides tell where the samples lie in it.
 """
 
 from functools import lru_cache
@@ -73,6 +74,8 @@ def _locate(
     for dim, (size, stride) in enumerate(zip(shape, strides, strict=True)):
         if size <= 1 or stride % cycle == 0:  # A step along this axis stays with its sample.
             continue
+        # The one axis that may run over the samples goes through all of them a whole number of
+        # times. The other axes together must stay within one sample's stretch of memory.
         if axis is None and period % stride == 0 and size * stride % cycle == 0:
             axis = dim
         else:

@@ -50,7 +50,7 @@ def propagate(
 
 
 def _passed_on(name: str, operand: Operand) -> Mixed:
-    """An index that depends on several samples may well just put them in another order."""
+    """The label of a mixed operand. An index may only reorder the samples, so it is not certain."""
     assert isinstance(operand.label, Mixed)
     is_index = name in INDEXING and not operand.tensor.is_floating_point()
     return Mixed(operand.label.cause) if is_index else operand.label

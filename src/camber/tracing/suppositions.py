@@ -1,8 +1,10 @@
-"""Finds the owners of rows that depend on no sample.
+"""Finds which sample uses each row of a tensor that was computed from the parameters alone.
 
 A class token that is expanded to N rows is such a tensor, and so is the embedding of constant token
-types. Its row n holds nothing of sample n, but may serve sample n alone. So each axis that could
-run over the samples is supposed to, and followed until it meets their true axis or a conflict.
+types. It has no label, and yet its row n may be used by sample n alone, which makes per-sample
+gradients cheap. So for each axis whose size is a multiple of N, the trace supposes that it runs
+over the samples, and follows it through later operations. The supposition holds if, wherever the
+tensor is combined with the samples, that axis lines up with theirs.
 """
 
 from collections.abc import Callable, Iterable

@@ -34,15 +34,16 @@ _PLUMBING = ("camber.", "torch._", "torch.overrides", "torch.utils._")
 class Trace(Observer):
     """Labels each tensor that a forward pass makes. See `labels`.
 
-    Any labelling of the inputs is a sound start: if the output then has the samples along an axis,
-    each of its rows depends on the equally labelled inputs alone.
+    The labels of the inputs may be a guess. What is proved is relative to them: if the output has
+    the samples along an axis, each of its rows depends only on the input rows with the same label.
 
     Attributes:
         doubt: Why the labels may miss a dependence, as when Python has read a sample's values.
         has_batch_statistics: Whether a batch norm took its statistics over the samples.
         has_unseen_inputs: Whether samples may come in without a label, as from NumPy or text.
-        is_incidental: Whether the labels hold only for this batch, which was in order already.
-        is_routed: Whether rows were moved across samples, perhaps as the data says.
+        is_incidental: Whether the labels hold only by chance, as when the model sorts a batch
+            that was sorted already.
+        is_routed: Whether rows were moved across samples, as in a mixture of experts.
     """
 
     def __init__(self, samples: int) -> None:
@@ -113,14 +114,14 @@ class Trace(Observer):
                 self._overwrite(target, propagate(call, operands, target, self.samples))
         if results:
             self._suppositions.follow(call, operands, results, labels)
-            self.inspect(call, operands, results[0], labels[0])
+            self.inspect(call, operands, results, labels[0])
             if labels[0] is not None:
                 self._awaiting_node.append((results[0], labels[0]))
 
     def inspect(
-        self, call: Call, operands: list[Operand], result: Tensor, label: Label | None
+        self, call: Call, operands: list[Operand], results: list[Tensor], label: Label | None
     ) -> None:
-        """Lets a subclass see each operation that is no view."""
+        """Lets a subclass see each operation that is no view. `label` is the first result's."""
 
     def read(self, tensor: Tensor) -> None:
         if self.label(tensor) is not None:
@@ -145,7 +146,7 @@ class Trace(Observer):
         return found
 
     def _keeps_order(self, call: Call, position: int, index: Tensor) -> bool:
-        """Whether an index that depends on the data, as by sorting, leaves the samples in place."""
+        """Whether an index that was computed from the data leaves the samples in their order."""
         is_index = position > 0 and call.operation.name in ("index", "index_select")
         is_whole = (
             is_index
