@@ -4,6 +4,8 @@ import copy
 import os
 import shutil
 import sys
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -176,6 +178,17 @@ def test_a_clipping_hook_sees_the_cotangents_of_the_mean(bound):
         camber.GGN(problem.objective()).to_dense()
 
 
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+@pytest.mark.parametrize("is_linear", [True, False])
+def test_a_full_backward_hook_counts_if_it_is_linear(is_linear):
+    change = torch.neg if is_linear else partial(torch.clamp, min=-1e-3, max=1e-3)
+    problem = Problem(mlp(), CROSS_ENTROPY, classification())
+    problem.model[2].register_full_backward_hook(lambda _, inputs, outputs: (change(inputs[0]),))
+    with nullcontext() if is_linear else pytest.raises(camber.CamberError, match="not linear"):
+        found = camber.collect(problem.objective(), camber.DiagGGN())
+        assert_near(flat(found), problem.ggn.diagonal())
+
+
 def test_a_hook_on_a_weight_that_acts_only_on_large_gradients():
     def run(self, x):
         weight = self.weight * 0.01
@@ -187,6 +200,17 @@ def test_a_hook_on_a_weight_that_acts_only_on_large_gradients():
     problem = Problem(model, nn.CrossEntropyLoss(reduction="sum"), (100 * x, y))
     found = camber.collect(problem.objective(), camber.SampleGradients())
     assert_near(flat(found, 1), problem.sample_gradients)
+
+
+def test_a_model_that_branches_on_the_flag_of_an_activation():
+    def run(self, x):
+        hidden = self.body[:2](x)
+        return self.body[2](2 * hidden if hidden.requires_grad else hidden)
+
+    problem = Problem(Net(run, body=mlp()), CROSS_ENTROPY, classification())
+    assert_near(camber.collect(problem.objective(), camber.Loss()), problem.value(*problem.run()))
+    head = flat(camber.collect(problem.objective(params="body.2.*"), camber.Gradient()))
+    assert_near(head, problem.gradient()[-len(head) :])
 
 
 def test_an_inner_loop_over_the_trainable_parameters():
@@ -224,6 +248,16 @@ def test_a_product_on_a_computed_loss_has_its_gradient_in_the_vector():
     x, vector = torch.randn(2, 3).double().requires_grad_().unbind()
     (product,) = camber.hessian_vector_product(x.sin().sum(), x, vector)
     assert_near(torch.autograd.grad(vector @ product, vector)[0], -2 * x.sin() * vector)
+
+
+def test_a_computed_loss_ignores_hooks_on_parameters_and_notices_a_step():
+    x = torch.randn(3).double().requires_grad_()
+    x.register_hook(lambda gradient: 2 * gradient)
+    loss = x.sin().sum()
+    assert_near(camber.exact_hessian(loss, x), torch.diag(-x.sin()))
+    x.detach().add_(1)
+    with pytest.raises(camber.CamberError, match="written to since"):
+        camber.exact_hessian(loss, x)
 
 
 OPAQUE_TANH = """

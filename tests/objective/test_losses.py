@@ -150,6 +150,21 @@ def test_a_loss_that_writes_to_its_arguments(name):
     assert_near(flat(camber.collect(objective, camber.DiagGGN())), problem.ggn.diagonal())
 
 
+@pytest.mark.parametrize("is_own", [False, True])
+def test_logits_that_are_written_after_the_loss(is_own):
+    def loss(output, target):
+        value = F.cross_entropy(output, target)
+        output /= 0.7
+        return value
+
+    problem = Problem(mlp(), loss, classification())
+    own = camber.Objective(
+        problem.model, data=problem.batch, forward=lambda m, b: {"loss": loss(m(b[0]), b[1])}
+    )
+    found = camber.Hessian(own if is_own else problem.objective()).to_dense()
+    assert_near(found, problem.hessian, 1e-6)
+
+
 PICKING = {
     "the first half": lambda z, y: F.cross_entropy(z[: len(z) // 2], y[: len(y) // 2]),
     "the first two": lambda z, y: F.cross_entropy(z[:2], y[:2]),
@@ -226,8 +241,9 @@ def test_batches_of_graphs_as_they_are():
     losses = F.cross_entropy(model(whole), whole.y, reduction="none")
     expected = torch.stack([Problem(model, None, None).slope(loss) for loss in losses])
     for batches in (whole, parts):
-        objective = camber.Objective(model, nn.CrossEntropyLoss(), batches)
-        assert_near(flat(camber.collect(objective, camber.SampleGradients()), 1), expected)
+        own = camber.Objective(model, data=batches, forward=lambda m, b: F.cross_entropy(m(b), b.y))
+        for objective in (own, camber.Objective(model, nn.CrossEntropyLoss(), batches)):
+            assert_near(flat(camber.collect(objective, camber.SampleGradients()), 1), expected)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 import camber
 from camber.autograd.dispatch import observing
-from camber.runtime.bounds import CheckedBounds
+from camber.runtime.isolation.bounds import CheckedBounds
 from tests.reference import Net, Problem, assert_near, classification, flat, mlp
 
 USES = {

@@ -4,6 +4,7 @@ import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -54,6 +55,30 @@ def test_rare_labels_are_drawn_under_a_coarse_default_dtype():
     finally:
         torch.set_default_dtype(torch.float32)
     assert_near(found["bias"], p * (1 - p), 0.2)
+
+
+@pytest.mark.parametrize("owner", ["model", "forward"])
+def test_an_own_generator_follows_the_seed_and_is_left_as_it_was(owner):
+    model, numbers = mlp(), np.random.default_rng(0)
+    model.generator = torch.Generator().manual_seed(0)
+    states = model.generator.get_state(), numbers.bit_generator.state
+
+    def forward(model, batch):
+        if owner == "model":
+            noise = torch.randn(batch[0].shape, generator=model.generator, device="cpu")
+        else:
+            noise = torch.from_numpy(numbers.normal(size=batch[0].shape))
+        return model(batch[0] + noise.to(batch[0])), batch[1]
+
+    equal = torch.ones(2, 4).double(), torch.zeros(2).long()
+    first, second = (
+        camber.Objective(model, CROSS_ENTROPY, [equal] * 3, forward=forward) for _ in range(2)
+    )
+    losses = [camber.collect(o, camber.SampleLosses()) for o in (first, first, second)]
+    assert torch.equal(losses[0], losses[1])
+    assert len(torch.cat(losses).unique()) == 12
+    assert torch.equal(model.generator.get_state(), states[0])
+    assert numbers.bit_generator.state == states[1]
 
 
 def test_another_thread_never_gets_a_number_twice():

@@ -30,6 +30,12 @@ def with_capacity(self, x):
     return self.body(x) * (asks & (asks.cumsum(0) <= 6))[:, None]
 
 
+def centring_gradients(self, x):
+    output = self.body(x)
+    output.register_hook(centred)
+    return output
+
+
 HIDDEN = {
     "behind a masked logit": lambda s, x: s.body(s.norm(x)).masked_fill(torch.arange(3) == 2, -1e9),
     "behind a layer scale": lambda s, x: s.body(x + 1e-12 * s.norm(x)),
@@ -166,6 +172,12 @@ def test_logits_masked_with_minus_infinity_are_no_coupling():
     problem = Problem(Net(masked, body=mlp()), lambda *a: terms(*a).mean(), batch, terms=terms)
     found = camber.collect(problem.objective(), camber.Variance())
     assert_near(flat(found), problem.sample_gradients.var(0, correction=0))
+
+
+def test_a_hook_that_mixes_gradients_keeps_the_batch_whole():
+    problem = Problem(Net(centring_gradients, body=mlp()), CROSS_ENTROPY, classification(8))
+    found = camber.collect(problem.objective(micro_batch=2), camber.Gradient())
+    assert_near(flat(found), problem.gradient())
 
 
 def test_a_constant_made_in_the_forward_pass_holds_no_sample():

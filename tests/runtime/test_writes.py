@@ -4,11 +4,13 @@ import copy
 import io
 import signal
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import camber
 from tests.reference import Net, Problem, assert_near, classification, flat, mlp
@@ -49,13 +51,37 @@ def running_schedule(self, x):
     return self.body(x * self.schedule.step * sum(self.schedule.history["scales"]))
 
 
-@pytest.mark.parametrize(
-    "run",
-    [moving_teacher, initialised_from_data, running_attribute, running_array, running_schedule],
-)
+def through_data(self, x):
+    self.total.data = self.total.data + 1
+    return self.body(x * self.total)
+
+
+def through_numpy(self, x):
+    self.total.numpy()[...] += 1
+    return self.body(x * self.total)
+
+
+def transposing(self, x):
+    with torch.no_grad():
+        self.square.t_()
+    return self.body(x @ self.square)
+
+
+WRITERS = [
+    moving_teacher, initialised_from_data, running_attribute, running_array, running_schedule,
+    through_data, through_numpy, transposing,
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("run", WRITERS)
 def test_each_pass_starts_from_the_callers_model(run):
     model = Net(run, body=mlp(), teacher=torch.randn(3, 4), is_initialised=False).double()
-    model.total, model.array, model.schedule = torch.zeros(()), np.zeros(1), Schedule()
+    model.total, model.array, model.schedule = (
+        torch.zeros((), device="cpu"),
+        np.zeros(1),
+        Schedule(),
+    )
+    model.register_buffer("square", torch.randn(4, 4).double())
     batch, before = classification(), copy.deepcopy(model)
     expected = Problem(copy.deepcopy(model), CROSS_ENTROPY, batch).gradient()
     objective = camber.Objective(model, CROSS_ENTROPY, batch, coupled="approximate")
@@ -65,7 +91,55 @@ def test_each_pass_starts_from_the_callers_model(run):
         camber.eigh(camber.GGN(objective))
     assert all(map(torch.equal, model.parameters(), before.parameters()))
     assert (model.total, model.array[0], model.is_initialised) == (0, 0, False)
+    assert torch.equal(model.square, before.square)
     assert vars(model.schedule) == vars(Schedule())
+
+
+def test_a_backward_pass_leaves_no_trace():
+    def note(gradient):
+        model.seen += torch.rand(()) + 1
+
+    def run(self, x):
+        output = self.body(x)
+        output.register_hook(note)
+        return output
+
+    model = Net(run, body=mlp())
+    model.register_buffer("seen", torch.zeros(()))
+    objective = camber.Objective(model, CROSS_ENTROPY, classification())
+    operator = camber.GGN(objective)
+    for call in (partial(camber.collect, objective, camber.Gradient()), *[operator.to_dense] * 2):
+        call()
+        assert model.seen == 0
+
+
+def test_a_lazy_buffer_is_refused_and_stays_usable():
+    model, batch = nn.Sequential(mlp(), nn.LazyBatchNorm1d(affine=False)).double(), classification()
+    with pytest.raises(camber.CamberError, match="not initialised"):
+        camber.Objective(model, CROSS_ENTROPY, batch)
+    assert model(batch[0]).shape == (7, 3)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("wrap", [partial(prune.identity, name="weight"), nn.utils.weight_norm])
+def test_a_penalty_sees_the_present_value_of_a_derived_weight(wrap):
+    def penalty(model):
+        return model[0].weight.square().sum()
+
+    problem = Problem(mlp(), CROSS_ENTROPY, classification())
+    wrap(problem.model[0])
+    for parameter in problem.parameters:
+        parameter.data *= 2
+    found = camber.collect(problem.objective(penalty=penalty), camber.Gradient())
+    assert_near(flat(found), problem.slope(problem.value(*problem.run()) + penalty(problem.model)))
+
+
+def test_a_penalty_on_a_stored_activation_is_refused():
+    problem = Problem(mlp(), CROSS_ENTROPY, classification())
+    problem.model[0].register_forward_hook(lambda layer, _, output: setattr(layer, "last", output))
+    problem.run()
+    with pytest.raises(camber.CamberError, match="has stored"):
+        camber.collect(problem.objective(penalty=lambda m: m[0].last.sum()), camber.Gradient())
 
 
 def test_a_batch_object_and_its_arrays_are_left_as_they_were():

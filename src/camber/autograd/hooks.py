@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Variable
 from torch.autograd.graph import GradientEdge
+from torch.utils.hooks import BackwardHook
 
 from camber.autograd.graph import Graph, Node, is_custom, kind, outputs, run_node, zeros_for
 from camber.autograd.tensors import identical, versions, widened
@@ -182,9 +183,28 @@ class LinearityMonitor:
             node.metadata[_IS_WATCHED] = True
             for table in _hook_tables(node) if may_have_hooks else ():
                 for key, hook in table.items():
-                    table[key] = self._node_hook(hook) if _is_users(hook) else hook
+                    if _is_users(hook) and not self._watch_module_hooks(hook):
+                        table[key] = self._node_hook(hook)
             if is_custom(node):
                 node.register_prehook(OwnHook(self._custom_backward, kind(node)))
+
+    def _watch_module_hooks(self, hook: Any) -> bool:
+        """Whether it is PyTorch's runner of a module's full backward hooks, which are then tested.
+
+        That runner keeps state between two nodes, so it cannot itself be run a second time.
+        """
+        is_runner = getattr(hook, "__module__", None) == BackwardHook.__module__
+        for cell in hook.__closure__ if is_runner else ():
+            if isinstance(runner := cell.cell_contents, BackwardHook):
+                for name in ("user_hooks", "user_pre_hooks"):
+                    setattr(runner, name, [self._module_hook(x) for x in getattr(runner, name)])
+        return is_runner
+
+    def _module_hook(self, hook: Callable[..., Any]) -> OwnHook:
+        def run(module: Any, *gradients: tuple[Any, ...]) -> Any:
+            return self._node_hook(partial(hook, module))(*gradients)
+
+        return hook if isinstance(hook, OwnHook) else OwnHook(run)
 
     def _node_hook(self, hook: Callable[..., Any]) -> Callable[..., Any]:
         def run(changeable: tuple[Any, ...], *others: tuple[Any, ...]) -> Any:

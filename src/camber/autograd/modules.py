@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 _WRAPPERS = {
     ("torch.distributed.fsdp", "FullyShardedDataParallel"): "FullyShardedDataParallel (FSDP1)",
@@ -50,6 +53,14 @@ def sharding_of(model: nn.Module) -> str | None:
     if any(isinstance(parameter, distributed) for parameter in model.parameters()):
         return "tensor parallelism (DTensor)"
     return None
+
+
+def refresh_derived_weights(model: nn.Module) -> None:
+    """Recomputes the weights that pruning and the older norm wrappers set in a forward pre-hook."""
+    for module in model.modules():
+        for hook in module._forward_pre_hooks.values():
+            if isinstance(hook, BasePruningMethod | WeightNorm | SpectralNorm):
+                hook(module, ())
 
 
 def gradient_hooks(tensor: Tensor) -> list[Any]:

@@ -234,6 +234,11 @@ def second_order_safe(*roots: Tensor, variables: Iterable[Tensor] = ()) -> Itera
             stack.callback(repair(graph))
             yield
         except RuntimeError as error:
+            if "modified by an inplace operation" in str(error):
+                raise CamberError(
+                    "A tensor of the loss's graph was written to since, as by an optimizer's step. "
+                    "Compute the loss again."
+                ) from error
             if "backward through the graph a second time" not in str(error):
                 raise
             raise CamberError(

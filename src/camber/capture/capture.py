@@ -122,7 +122,7 @@ class Capture:
         )
         uses = {name: self._factor(route, found) for name, route in routes.items()}
         leaves = [self.parameters[name] for name in slow]
-        masks = loss.spread(torch.eye(loss.samples, dtype=torch.bool)) if slow else ()
+        masks = loss.spread(torch.eye(loss.samples, dtype=torch.bool, device="cpu")) if slow else ()
         rows = [gradients([loss.output], leaves, [cotangent * m], create_graph=True) for m in masks]
         for name, *own in zip(slow, *rows, strict=True):
             stacked = torch.stack(own).to(self.workspace.like)

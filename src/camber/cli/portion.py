@@ -15,7 +15,7 @@ from camber.objective.objective import Objective
 from camber.report.findings import Preview
 from camber.report.subject import Subject, preview_of
 from camber.runtime import ranks
-from camber.runtime.randomness import GENERATORS, Randomness
+from camber.runtime.isolation.randomness import GENERATORS, Randomness
 
 
 class _Share:

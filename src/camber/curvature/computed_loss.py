@@ -4,13 +4,15 @@ The graph is the user's, so no kernel can be swapped. One that is known to give 
 derivative is repaired or refused.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from camber.autograd.modules import without_gradient_hooks
 from camber.autograd.vjp import gradients
 from camber.base.errors import CamberError, InvalidArgument
 from camber.base.memory import require_fit
@@ -40,6 +42,14 @@ def _variables(loss: Tensor, tensors: Any, name: str) -> list[Tensor]:
                 f"{name}[{index}] does not require grad. Set that before the loss is computed."
             )
     return found
+
+
+@contextmanager
+def _differentiating(loss: Tensor, tensors: list[Tensor]) -> Iterator[None]:
+    """As with an objective, gradient hooks on parameters are not applied."""
+    leaves = [tensor for tensor in tensors if tensor.is_leaf]
+    with without_gradient_hooks(leaves), differentiating_twice([loss], tensors):
+        yield
 
 
 def hessian_vector_product(
@@ -72,7 +82,7 @@ def hessian_vector_product(
 
 
 def _multiply(loss: Tensor, first: list[Tensor], second: list[Tensor], flat: Tensor) -> Tensor:
-    with differentiating_twice([loss], second):
+    with _differentiating(loss, second), without_gradient_hooks([x for x in first if x.is_leaf]):
         first_derivatives = gradients([loss], first, create_graph=True)
         parts = gradients(first_derivatives, second, _shaped_like(first, flat))
     return torch.cat([part.flatten().to(flat.device) for part in parts])
@@ -87,7 +97,7 @@ def hessians(loss: Tensor, params: Tensor | Iterable[Tensor]) -> tuple[Tensor, .
     """The diagonal blocks of the Hessian: for each tensor p, one of shape `p.shape + p.shape`."""
     tensors = _variables(loss, params, "params")
     _require_room(sum(tensor.numel() * tensor.nbytes for tensor in tensors), tensors)
-    with differentiating_twice([loss], tensors):
+    with _differentiating(loss, tensors):
         return tuple(_dense(loss, [tensor]).view(tensor.shape * 2) for tensor in tensors)
 
 
@@ -99,7 +109,7 @@ def exact_hessian(loss: Tensor, tensors: Tensor | Iterable[Tensor]) -> Tensor:
     """
     found = _variables(loss, tensors, "tensors")
     _require_room(sum(t.numel() for t in found) * sum(t.nbytes for t in found), found)
-    with differentiating_twice([loss], found):
+    with _differentiating(loss, found):
         return _dense(loss, found)
 
 

@@ -15,11 +15,11 @@ from torch.nn import functional as F
 from camber.base.errors import CamberError
 from camber.base.memory import free_bytes
 from camber.hbp.chain import Stage
-from camber.hbp.input_factor import InputFactor
-from camber.hbp.moments import SecondMoment
 from camber.linalg.kronecker.block import Arrangement, KroneckerBlock, Run
 from camber.linalg.kronecker.root import Root
+from camber.per_sample.input_factor import InputFactor
 from camber.per_sample.inputs import Inputs
+from camber.per_sample.moments import SecondMoment
 from camber.per_sample.patches import Window
 from camber.per_sample.workspace import Workspace
 

@@ -129,10 +129,8 @@ class Curvature(BlockDiagonal):
         for name, shape in layout.shapes.items():
             block: Operator | KroneckerBlock | None = source.kronecker.get(name)
             if block is None:
-                product, parameter = (
-                    partial(source.product, name),
-                    source.passes.plan.parameters[name],
-                )
+                product = partial(source.product, name)
+                parameter = source.passes.plan.parameters[name]
                 block = BackpropagatedHessian(product, parameter, source.require_unchanged, name)
                 slices = enumerate(row_slices(shape, split), len(parts))
                 self._matrix_free |= {index: (name, span) for index, span in slices}

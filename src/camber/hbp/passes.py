@@ -16,8 +16,6 @@ from camber.hbp.averaged import Averaged
 from camber.hbp.chain import Call, Stage, find_stages, recording
 from camber.hbp.derivatives import Derivative, Port, Product
 from camber.hbp.factors import Factors, add_factors
-from camber.hbp.input_factor import InputFactor
-from camber.hbp.moments import SecondMoment
 from camber.hbp.recursion import Exact, Message, carried
 from camber.linalg.kronecker.block import KroneckerBlock
 from camber.objective.batches import Batch
@@ -28,6 +26,8 @@ from camber.objective.losses.links import last_nodes
 from camber.objective.losses.softmax import NegativeLogLikelihood
 from camber.objective.objective import Objective
 from camber.objective.parameters import require_one_device
+from camber.per_sample.input_factor import InputFactor
+from camber.per_sample.moments import SecondMoment
 from camber.runtime import ranks
 from camber.runtime.derivative_checks import DerivativeChecks
 from camber.runtime.micro_batch import MicroBatch

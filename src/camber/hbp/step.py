@@ -30,9 +30,9 @@ from camber.linalg.layout import Layout
 from camber.linalg.operator import Operator
 from camber.objective.parameters import require_whole
 from camber.runtime.fingerprint import Fingerprint
+from camber.runtime.isolation.runner import Attempt, Runner
 from camber.runtime.plan import autocast_dtype
 from camber.runtime.ranks import Counts
-from camber.runtime.runner import Attempt, Runner
 
 _LINKS = ((nn.LogSoftmax, nn.NLLLoss), (nn.Sigmoid, nn.BCELoss))
 

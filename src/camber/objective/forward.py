@@ -44,7 +44,7 @@ def _default_loss(model: nn.Module, batch: Batch) -> Any:
         result = model(**batch)
     else:
         result = model(*batch) if isinstance(batch, tuple | list) else model(batch)
-    return getattr(result, "loss", result)
+    return result
 
 
 def run_forward(
@@ -53,6 +53,8 @@ def run_forward(
     """The output and the target; or, without a `loss`, the loss's value and `None`."""
     if loss is None:
         value = (forward or _default_loss)(model, batch)
+        is_named = isinstance(value, Mapping) and "loss" in value
+        value = value["loss"] if is_named else getattr(value, "loss", value)
         is_pair = isinstance(value, tuple) and len(value) == 2 and value[1] is None
         return value if is_pair else (value, None)
     result = forward(model, batch) if forward else _default_forward(model, loss, batch)

@@ -42,8 +42,8 @@ def choose(model: nn.Module, selector: Any) -> Layout:
     """The layout of the parameters that `params=selector` stands for."""
     require_whole(model)
     named: dict[str, Tensor] = dict(model.named_parameters())
-    for name, parameter in named.items():
-        if nn.parameter.is_lazy(parameter):
+    for name, tensor in (*named.items(), *model.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
             raise CamberError(f"{name} is not initialised. Run the model once first.")
     if selector is None:
         named = {name: parameter for name, parameter in named.items() if parameter.requires_grad}

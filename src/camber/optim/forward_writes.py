@@ -8,12 +8,13 @@ data-dependent initialisation and its flag, or a weight that is constrained in p
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from camber.autograd.tensors import storage_id
-from camber.runtime.isolation import Changes
+from camber.runtime.isolation.state import Changes
 
 
 def written_values(changes: Changes, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -62,6 +63,8 @@ def _without_graphs(contents: Any) -> Any:
     def detached(item: Any) -> Any:
         return item.detach() if isinstance(item, Tensor) and item.grad_fn is not None else item
 
+    if isinstance(contents, np.ndarray):
+        return contents
     if isinstance(contents, dict):
         return {key: detached(item) for key, item in contents.items()}
     return [detached(item) for item in contents]

@@ -17,7 +17,7 @@ from camber.objective.seeds import mix_seed
 from camber.optim import forward_writes
 from camber.quantities.collection import collect
 from camber.quantities.values import StateChanges
-from camber.runtime.isolation import Changes
+from camber.runtime.isolation.state import Changes
 
 Tensors = dict[str, Tensor]
 State = dict[str, Any]

@@ -13,7 +13,7 @@ from camber.per_sample.gradient import SUM
 from camber.quantities.job import Job
 from camber.quantities.reducer import Column, Reducer, SumOverRanks, reduces
 from camber.quantities.sources import LossGradient
-from camber.runtime.isolation import Changes
+from camber.runtime.isolation.state import Changes
 from camber.runtime.micro_batch import MicroBatch
 from camber.runtime.ranks import Counts
 

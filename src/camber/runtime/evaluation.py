@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from camber import cpu
 from camber.autograd.bilinear import BILINEAR
 from camber.autograd.graph import depends_on, walk
-from camber.autograd.modules import own_parameters
+from camber.autograd.modules import own_buffers, own_parameters, refresh_derived_weights
 from camber.autograd.overrides import Overrides
 from camber.base.errors import CamberError
 from camber.cpu.channels_last import ChannelsLast
@@ -21,12 +21,13 @@ from camber.objective.losses.given import GivenLoss
 from camber.objective.losses.links import find_link
 from camber.objective.losses.recognition import Recorder, is_bare, trace_rows
 from camber.objective.objective import Objective
-from camber.runtime.bounds import CheckedBounds
 from camber.runtime.forward_pass import ForwardPass, GraphSize, Samples
-from camber.runtime.isolation import BeforeWriting, Changes
+from camber.runtime.isolation import records
+from camber.runtime.isolation.bounds import CheckedBounds
+from camber.runtime.isolation.runner import Attempt, Runner, spare_from_hooks
+from camber.runtime.isolation.state import Changes, Tripwire
 from camber.runtime.micro_batch import MicroBatch
 from camber.runtime.plan import Plan
-from camber.runtime.runner import Attempt, Runner, spare_from_hooks
 from camber.tracing.trace import Trace
 
 
@@ -40,7 +41,9 @@ class Evaluator:
     def __init__(self, objective: Objective, plan: Plan) -> None:
         self.objective, self.plan = objective, plan
         roots = [m for m in (objective.model, objective.loss) if isinstance(m, nn.Module)]
-        self.runner = Runner(roots, plan.parameters, plan.autocast)
+        functions = objective.forward, objective.loss, objective.penalty
+        self.runner = Runner(roots, plan.parameters, plan.autocast, functions=functions)
+        self._replaced: list[Tensor] = []  # Attributes that each forward pass computes anew.
         self._is_tuned, self._loss_writes = cpu.is_enabled(plan.like.device), False
 
     def forward(
@@ -86,7 +89,7 @@ class Evaluator:
         run = self.runner.run(
             run_model, seed, plan.order if order is None else order, faster=faster
         )
-        self._require_same_parameters(run.changes)
+        self._note_replacements(run.changes)
         return ForwardPass(samples, seed, run, *seen)
 
     def _equip(self, attempt: Attempt, is_probe: bool) -> None:
@@ -100,11 +103,18 @@ class Evaluator:
             attempt.observers.append(layout := ChannelsLast(give_up))
             attempt.overrides |= layout.overrides(attempt.overrides)
 
-    def _require_same_parameters(self, changes: Changes) -> None:
-        """A parameter that the forward pass has swapped for a new one would look unused."""
+    def _note_replacements(self, changes: Changes) -> None:
+        """Refuses a parameter that was swapped for a new one, as it would look unused."""
         if not changes.containers:
             return
         tables = {id(own_parameters(module)) for module in self.runner.modules}
+        stored = tables | {id(own_buffers(module)) for module in self.runner.modules}
+        self._replaced = [
+            old
+            for container, new in changes.containers
+            for old in (() if id(container) in stored else records.contents(container))
+            if type(old) is Tensor and all(old is not item for item in records.contents(new))
+        ]
         swapped = {
             id(old)
             for table, new in changes.containers
@@ -231,7 +241,7 @@ class Evaluator:
             if self._loss_writes:
                 given = batches.map_tensors(Tensor.clone, given)
             else:
-                watch = BeforeWriting(batches.tensors((outputs, target)), start_again_on_copies)
+                watch = Tripwire(batches.tensors((outputs, target)), start_again_on_copies)
                 attempt.observers.append(watch)
             if is_repeat:
                 spare_from_hooks(attempt, batches.tensors(given[0]))
@@ -267,7 +277,15 @@ class Evaluator:
         if penalty is None:
             return None
 
+        def refuse() -> None:
+            raise CamberError(
+                "The penalty reads a tensor that a forward pass has stored, but it is evaluated "
+                "without one. Add a term of the activations to the loss."
+            )
+
         def run_penalty(attempt: Attempt) -> Tensor:
+            refresh_derived_weights(model)
+            attempt.observers.append(Tripwire(self._replaced, refuse, on_reads=True))
             value = torch.as_tensor(penalty(model), device=self.plan.like.device)
             if value.numel() != 1 or not bool(value.isfinite()):
                 raise CamberError(f"The penalty must be one finite number, not {value.detach()}.")

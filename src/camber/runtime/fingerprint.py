@@ -1,8 +1,6 @@
 """Notices when a model changes, as an operator belongs to the model that it was built on."""
 
-from collections.abc import Iterator
-from contextlib import suppress
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -12,7 +10,7 @@ from camber.autograd.modules import forward_hooks
 from camber.autograd.tensors import agree, noise_like, versions, widened
 from camber.base.errors import CamberError
 from camber.base.float32 import at_full_precision
-from camber.runtime import records
+from camber.runtime.isolation import records
 
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 
@@ -78,7 +76,7 @@ class Fingerprint:
         for module in (module for root in roots for module in root.modules()):
             own = (x for name, x in vars(module).items() if name not in records.MODULE_TABLES)
             found[id(module)] = forward_hooks(module), [_setting(x, seen) for x in own]
-        captured = (x for function in self._functions for x in _captured(function))
+        captured = (x for function in self._functions for x in records.captured(function))
         return found | {("captured", i): _setting(x, seen) for i, x in enumerate(captured)}
 
     @at_full_precision
@@ -113,18 +111,6 @@ def _setting(value: Any, seen: set[int]) -> Any:
     seen.add(id(value))
     items = records.items(records.attributes(value) or value)
     return id(value) if items is None else [_setting(item, seen) for item in items]
-
-
-def _captured(function: Any) -> Iterator[Any]:
-    """The values that a function holds, or reads from its module."""
-    yield getattr(function, "__self__", function)
-    if isinstance(function, partial):
-        yield from (*function.args, *function.keywords.values())
-    for cell in getattr(function, "__closure__", None) or ():
-        with suppress(ValueError):  # The variable has not been assigned.
-            yield cell.cell_contents
-    if code := getattr(function, "__code__", None):
-        yield from map(function.__globals__.get, code.co_names)
 
 
 @lru_cache(maxsize=64)

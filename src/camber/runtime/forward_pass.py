@@ -1,6 +1,6 @@
 """One forward pass of the model, with what camber learns from watching it."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from camber.autograd.dispatch import Call, Observer, tensors_in
 from camber.objective import batches
 from camber.objective.batches import Batch
 from camber.objective.losses.recognition import Recorder
-from camber.runtime.runner import Run
+from camber.runtime.isolation.runner import Run
 from camber.tracing.labels import Axis, Mixed, One
 from camber.tracing.trace import Trace
 
@@ -106,14 +106,15 @@ class ForwardPass:
 
     def count(self) -> int:
         """N."""
-        trace, outputs = self.trace, self.run.result[0]
+        trace, outputs = self.trace, self._outputs()
         if self.samples.whole is not None:
             return self.samples.count or 1
-        is_confirmed = trace is None or any(trace.label(x) is not None for x in self._outputs())
+        is_confirmed = trace is None or any(trace.label(x) is not None for x in outputs)
         return batches.count_with_outputs(self.samples.batch, outputs, is_confirmed=is_confirmed)
 
-    def _outputs(self) -> Collection[Tensor]:
-        return batches.tensors(self.run.result[0])
+    def _outputs(self) -> list[Tensor]:
+        source = self.known_losses.source_of(self.run.result[0])
+        return [source[0].output] if source else batches.tensors(self.run.result[0])
 
     def mixing(self) -> Mixed | None:
         """Why the trace does not prove that each sample has its own rows in the loss's inputs."""

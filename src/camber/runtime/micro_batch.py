@@ -10,7 +10,7 @@ from camber.autograd.hooks import LinearityMonitor
 from camber.base.errors import CamberError
 from camber.objective.batches import Batch
 from camber.objective.losses.base import BatchLoss
-from camber.runtime.isolation import Changes
+from camber.runtime.isolation.state import Changes
 from camber.tracing.labels import Label
 
 

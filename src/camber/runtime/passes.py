@@ -18,9 +18,9 @@ from camber.runtime import ranks
 from camber.runtime.coupling import find_coupling
 from camber.runtime.evaluation import Evaluator
 from camber.runtime.forward_pass import Samples
+from camber.runtime.isolation.randomness import Randomness
 from camber.runtime.micro_batch import MicroBatch
 from camber.runtime.plan import Plan
-from camber.runtime.randomness import Randomness
 from camber.runtime.ranks import Counts, Ranks, Sums
 from camber.runtime.splitting import Splitter, obstacle_in
 from camber.runtime.weighting import Weighting

@@ -10,17 +10,19 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from camber.autograd.graph import is_custom
+from camber.autograd.tensors import widened
 from camber.base.memory import require_fit
 from camber.objective import batches
 from camber.objective.losses.given import GivenLoss
 from camber.runtime.coupling import batch_statistics
 from camber.runtime.evaluation import Evaluator
 from camber.runtime.forward_pass import ForwardPass, Samples
-from camber.runtime.isolation import Changes
+from camber.runtime.isolation.state import Changes
 from camber.runtime.micro_batch import MicroBatch
-from camber.runtime.weighting import Weighting
+from camber.runtime.weighting import Weighting, evaluation_mode, totals_agree
 from camber.tracing.constants import ConstantsTrace
 
 WORKING_FACTOR = 3
@@ -171,10 +173,28 @@ class Splitter:
             obstacle = "its loss may read what the forward pass has stored"
         elif trace.depends_on_place:
             obstacle = obstacle or "the model treats a sample according to its place in the batch"
+        elif obstacle is None and count == 2 and not self._backward_adds_up(forward):
+            obstacle = "a hook or a custom backward treats a sample according to the others"
         sample_bytes = (forward.size + loss.output.nbytes) // count
         return _Profile(
             sample_bytes, obstacle, frozenset(trace.constants), loss.is_weighed or is_given
         )
+
+    def _backward_adds_up(self, pair: ForwardPass) -> bool:
+        """A trace does not see the user's code in a backward pass, so that is compared directly."""
+        if not (pair.run.has_hooks or any(map(is_custom, pair.run.graph))):
+            return True
+
+        def total(part: slice) -> Tensor:
+            forward = self.evaluator.forward(pair.samples.take(part), order=1, is_probe=True)
+            tensors = (x for x in forward.loss_inputs() if x.is_floating_point())
+            return torch.stack(
+                [widened(x).clamp(-1e4, 1e4).sin().add(2).sum() for x in tensors]
+            ).sum()
+
+        with evaluation_mode(self.objective.model), self.evaluator.runner.linearity.paused():
+            parts = [total(slice(1)), total(slice(1, 2))]
+            return totals_agree(total(slice(2)), parts, self.plan.leaves)
 
     def _check_loss(
         self, samples: Samples, slices: list[slice], index: int, is_alone: bool

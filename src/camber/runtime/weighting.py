@@ -68,7 +68,7 @@ class _Function:
 
 
 @contextmanager
-def _evaluation_mode(model: nn.Module) -> Iterator[None]:
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     try:
         for module, _ in modes:
@@ -238,7 +238,7 @@ class Weighting:
         loss, evaluator, seed = _checked(micro_batch), self.evaluator, micro_batch.seed
 
         def rerun(batch: Batch) -> tuple[Tensor, float | None]:
-            with _evaluation_mode(self.objective.model):  # No dropout, and no batch statistics.
+            with evaluation_mode(self.objective.model):  # No dropout, and no batch statistics.
                 forward = evaluator.forward(Samples.of(batch), seed, order=1, is_probe=True)
                 again = _checked(evaluator.micro_batch(forward))
             return again.value, again.hint
@@ -303,10 +303,10 @@ class Weighting:
             return True
         whole = widened(value) * (sum(weights) if scheme.reduction == "mean" else 1)
         with self.evaluator.runner.linearity.paused():
-            return _totals_agree(whole, list(totals), function.leaves)
+            return totals_agree(whole, list(totals), function.leaves)
 
 
-def _totals_agree(whole: Tensor, parts: list[Tensor], leaves: list[Tensor]) -> bool:
+def totals_agree(whole: Tensor, parts: list[Tensor], leaves: list[Tensor]) -> bool:
     """Whether the parts sum to the whole, in value and in gradient."""
     tolerance = max(map(rounding, [coarsest_dtype(walk(whole)), *(leaf.dtype for leaf in leaves)]))
     stacked = torch.stack(parts)

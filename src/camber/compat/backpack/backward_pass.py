@@ -35,7 +35,7 @@ from camber.quantities.engine import feed
 from camber.quantities.job import Job
 from camber.quantities.reducer import Reducer
 from camber.quantities.sources import LossGradient
-from camber.runtime.isolation import exposed
+from camber.runtime.isolation.state import exposed
 from camber.runtime.micro_batch import MicroBatch
 from camber.runtime.ranks import Counts
 

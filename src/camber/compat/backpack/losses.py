@@ -20,7 +20,7 @@ from camber.objective.losses.general import GeneralLoss
 from camber.objective.losses.given import GivenLoss
 from camber.objective.losses.recognition import Recorder
 from camber.objective.losses.softmax import CrossEntropy
-from camber.runtime.runner import Attempt, Runner, spare_from_hooks
+from camber.runtime.isolation.runner import Attempt, Runner, spare_from_hooks
 
 
 def joined(tensors: Sequence[Tensor]) -> Tensor:

@@ -23,9 +23,9 @@ from camber.objective.losses.recognition import Recorder
 from camber.objective.objective import Objective
 from camber.objective.seeds import mix_seed
 from camber.runtime.fingerprint import Fingerprint
+from camber.runtime.isolation.runner import Attempt, Runner
 from camber.runtime.passes import Pass, Passes
 from camber.runtime.plan import Plan, autocast_dtype
-from camber.runtime.runner import Attempt, Runner
 
 _GRADIENT_HOOKS = ("prepare_grad", "_prepare_grad", "zero_grad", "_zero_grad")
 _NO_BATCHES = "The dataloader gives no batch, or not as many as its length. Pass list(dataloader)."

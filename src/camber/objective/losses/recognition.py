@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from camber.autograd.graph import COPIES, REARRANGEMENTS, RESHAPES, kind
+from camber.autograd.hooks import has_node_hook
 from camber.autograd.modules import forward_hooks, gradient_hooks
 from camber.autograd.overrides import Overrides, Overriding
 from camber.autograd.tensors import versions
@@ -61,6 +62,7 @@ class Recorder(Overriding):
         self.called: set[Any] = set()
         self.only_rearranged = True
         self._counts: set[float] = set()
+        self._versions: dict[int, list[int]] = {}
 
     def overrides(self) -> Overrides:
         """For recording the known losses alone, without entering it as a context."""
@@ -102,12 +104,16 @@ class Recorder(Overriding):
         value = loss.total / (loss.weight or 1) if reduction == "mean" else loss.total.clone()
         others = [item for item in (target, *given.values()) if isinstance(item, Tensor)]
         self.calls.append((value, loss, others))
+        self._versions[id(value)] = versions([value, input, *others])
         return value
 
     def source_of(self, value: Any) -> tuple[KnownLoss, list[Tensor]] | None:
-        """The call that returned `value`, if nothing was done to it since (`loss += …` is not)."""
+        """The call that returned `value`, unless its tensors were hooked or written to since."""
         found = next((call[1:] for call in self.calls if call[0] is value), None)
-        return None if found is None or any(versions([value])) or gradient_hooks(value) else found
+        if not found or self._versions[id(value)] != versions([value, found[0].output, *found[1]]):
+            return None
+        is_hooked = gradient_hooks(value) or (value.grad_fn and has_node_hook(value.grad_fn))
+        return None if is_hooked else found
 
     def weight(self) -> float | None:
         """What the recorded means divide by, if there are some and they agree."""

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from camber.base.quantities import KroneckerQuantity
-from camber.hbp.input_factor import InputFactor, diagonal_of, entries
-from camber.hbp.moments import SecondMoment
 from camber.linalg.kronecker import KroneckerOperator
 from camber.linalg.kronecker.block import KroneckerBlock, Run
 from camber.linalg.kronecker.root import Root
+from camber.per_sample.input_factor import InputFactor, diagonal_of, entries
+from camber.per_sample.moments import SecondMoment
 from camber.quantities.job import Job
 from camber.quantities.kronecker.sites import Site, compatible
 from camber.runtime.ranks import Sums

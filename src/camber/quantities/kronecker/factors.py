@@ -8,11 +8,11 @@ from torch import Tensor
 
 from camber.base.quantities import KFAC, KFLR
 from camber.capture.capture import Gradients
-from camber.hbp.input_factor import InputFactor
-from camber.hbp.moments import SecondMoment
 from camber.linalg.kronecker import KroneckerOperator
 from camber.per_sample.factored import Factored
 from camber.per_sample.gradient import SampleGradient
+from camber.per_sample.input_factor import InputFactor
+from camber.per_sample.moments import SecondMoment
 from camber.quantities.gauss_newton import require_convex
 from camber.quantities.job import Job
 from camber.quantities.kronecker.assembly import assemble, conflicts

@@ -28,7 +28,7 @@ from camber.compat.backpack.extensions.chain import chain_of
 from camber.compat.backpack.recording import state_of
 from camber.hbp.derivatives import Derivative, Port, Product
 from camber.hbp.recursion import Exact, backpropagate, carried
-from camber.runtime.isolation import exposed
+from camber.runtime.isolation.state import exposed
 
 
 @dataclass
@@ -210,10 +210,8 @@ class GGNMP(_BlockProducts):
         for term in terms:
             output = term.loss.output
             cotangent = torch.zeros_like(output, requires_grad=True)
-            transposed, gradient = (
-                _vjp(output, leaf, cotangent),
-                _vjp(term.loss.total, output, None),
-            )
+            transposed = _vjp(output, leaf, cotangent)
+            gradient = _vjp(term.loss.total, output, None)
             curved = (_vjp(gradient, output, _vjp(transposed, cotangent, row)) for row in rows)
             total = total + term.factor * torch.stack(
                 [_vjp(output, leaf, c).flatten() for c in curved]

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from camber.hbp.moments import SecondMoment, add_overlapping_patches, overlap_pays
 from camber.linalg.kronecker.root import Root
 from camber.per_sample.lookup import Lookup
+from camber.per_sample.moments import SecondMoment, add_overlapping_patches, overlap_pays
 from camber.per_sample.views import StridedView
 from camber.per_sample.workspace import Workspace
 

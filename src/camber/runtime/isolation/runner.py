@@ -1,5 +1,7 @@
 """The one way into the user's code, whether that is the model, the loss or the penalty."""
 
+import inspect
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -13,21 +15,24 @@ from torch.nn.parallel import DistributedDataParallel
 from camber.autograd import overrides
 from camber.autograd.dispatch import Call, Observer, observing
 from camber.autograd.eager import eager
-from camber.autograd.graph import Graph, walk
+from camber.autograd.graph import Graph, is_custom, walk
 from camber.autograd.hooks import LinearityMonitor, secure
 from camber.autograd.overrides import Overrides, Overriding
 from camber.autograd.second_order import recording_gradients, repair
 from camber.base.autocast import without_autocast
+from camber.base.errors import CamberError
 from camber.base.float32 import full_float32
 from camber.base.interrupts import held_interrupts
 from camber.objective import batches
-from camber.runtime.isolation import Changes, Isolation, exposed
-from camber.runtime.randomness import GENERATORS, TORCH, Randomness
+from camber.runtime.isolation import records
+from camber.runtime.isolation.randomness import GENERATORS, OWN_GENERATORS, TORCH, Randomness
+from camber.runtime.isolation.state import Changes, Isolation, exposed, restoring_buffers
 
 Result = TypeVar("Result")
 
 # These give Python a tensor's values or its memory, with no operation that an observer would see.
-_READERS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr)
+_TO_NUMPY = (Tensor.numpy, Tensor.__array__)
+_READERS = (*_TO_NUMPY, Tensor.tolist, Tensor.__dlpack__, Tensor.data_ptr)
 
 # What each model drew from in its last run. A wrong hint costs a repeated run, and nothing else.
 _last_drawn: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
@@ -85,6 +90,7 @@ class Runner:
         chosen: The parameters that graphs are built for.
         autocast: The type that the code runs under, if any.
         runs_once: Whether the function cannot be started again. It then gets all those settings.
+        functions: The user's functions that will run, which may hold random generators.
 
     Attributes:
         linearity: Watches the user's code in the backward passes through all these graphs.
@@ -97,7 +103,10 @@ class Runner:
         autocast: torch.dtype | None,
         *,
         runs_once: bool = False,
+        functions: Sequence[Any] = (),
     ) -> None:
+        captured = (value for function in functions for value in records.captured(function))
+        self._generators = [value for value in captured if type(value) in OWN_GENERATORS]
         self._model, self._chosen, self._autocast = roots[0], chosen, autocast
         self.modules = list({id(m): m for root in roots for m in root.modules()}.values())
         self._parameters = list({id(p): p for root in roots for p in root.parameters()}.values())
@@ -106,18 +115,31 @@ class Runner:
         used = GENERATORS if runs_once else _last_drawn.get(self._model, ())
         self._randomness = Randomness(self.devices, used)
         self._users_flags: dict[int, bool] = {}
+        self._has_backward_code = self._has_frozen = self._reads_flags = False
+        self._session = ExitStack()
 
     @contextmanager
     def session(self) -> Iterator[None]:
         """The setting in which graphs are built and differentiated."""
         self._users_flags = {id(p): p.requires_grad for p in self._parameters}
         with ExitStack() as stack:
+            self._session = stack
             stack.enter_context(held_interrupts())
+            if self._has_backward_code:
+                stack.enter_context(restoring_buffers(self.modules))
             stack.enter_context(full_float32())
             stack.enter_context(recording_gradients())
             stack.enter_context(without_autocast(self.devices[0].type))
             stack.enter_context(exposed(self._chosen, self._parameters))
-            yield
+            try:
+                yield
+            except RuntimeError as error:
+                if "Inference tensors" not in str(error):
+                    raise
+                raise CamberError(
+                    "The model or the loss holds a tensor that was made under inference_mode, "
+                    "which autograd cannot use. Make it under no_grad instead, or clone it."
+                ) from error
 
     def run(
         self,
@@ -145,9 +167,12 @@ class Runner:
             if not (attempt.is_abandoned or self._randomness.must_repeat):
                 break
         if after is None:
-            _last_drawn[self._model] = self._randomness.drawn
+            _last_drawn[self._model] = self._randomness.drawn & set(GENERATORS)
         graph = walk(*batches.tensors(result))
         secure(graph)
+        if not self._has_backward_code and (attempt.has_hooks or any(map(is_custom, graph))):
+            self._has_backward_code = True
+            self._session.enter_context(restoring_buffers(self.modules))
         self.linearity.watch(graph, may_have_hooks=attempt.has_hooks)
         if order > 1 or self._takes_derivatives:
             repair(graph)
@@ -161,12 +186,12 @@ class Runner:
         order: int,
         after: Changes | None,
     ) -> tuple[Any, Changes]:
-        isolation, result = Isolation(self.modules), None
+        isolation, result = Isolation(self.modules, self._generators), None
         attempt.observers.append(isolation)
         try:
             with ExitStack() as stack:
                 self._freeze(stack, order)
-                stack.enter_context(self._randomness.seeded(seed))
+                stack.enter_context(self._randomness.seeded(seed, isolation.generators))
                 stack.enter_context(eager())
                 # A cached cast would tie the graphs of different batches together.
                 kind, is_on = self.devices[0].type, self._autocast is not None
@@ -193,8 +218,9 @@ class Runner:
     def _freeze(self, stack: ExitStack, order: int) -> None:
         """Builds no graph for other parameters, unless the code itself needs their gradients."""
         wanted = set(map(id, self._chosen.values())) if order else set()
-        for parameter in () if self._takes_derivatives else self._parameters:
+        for parameter in () if self._takes_derivatives or self._reads_flags else self._parameters:
             if parameter.requires_grad and id(parameter) not in wanted:
+                self._has_frozen = True
                 stack.callback(parameter.requires_grad_(False).requires_grad_)
 
     def _watching(self, attempt: Attempt) -> Overrides:
@@ -212,6 +238,16 @@ class Runner:
             is_skipped = isinstance(tensor, nn.Parameter) or not tensor.requires_grad
             return tensor.detach().requires_grad_() if is_skipped else tensor
 
+        def requires_grad(tensor: Tensor) -> bool:
+            """An activation's flag would show that camber has frozen parameters."""
+            if id(tensor) in self._users_flags:
+                return self._users_flags[id(tensor)]
+            may_differ = self._has_frozen and not (self._reads_flags or tensor.requires_grad)
+            if may_differ and not _caller().startswith(("camber.", "torch.")):
+                self._reads_flags = True
+                attempt.restart()
+            return tensor.requires_grad
+
         def node_of(tensor: Tensor) -> Any:
             attempt.has_hooks |= tensor.grad_fn is not None  # That is the way to a node's hooks.
             return tensor.grad_fn
@@ -219,6 +255,8 @@ class Runner:
         def read(reader: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
             for observer in attempt.observers:
                 observer.read(tensor)
+                if isinstance(observer, Isolation) and reader in _TO_NUMPY:
+                    observer.back_up(tensor)  # The array shares the tensor's memory.
             return reader(tensor, *args, **kwargs)
 
         return {
@@ -228,9 +266,16 @@ class Runner:
             ),
             Tensor.retain_grad: lambda x: hookable(x).retain_grad(),
             overrides.READ_GRAD_FN: node_of,
-            overrides.READ_REQUIRES_GRAD: lambda x: self._users_flags.get(id(x), x.requires_grad),
+            overrides.READ_REQUIRES_GRAD: requires_grad,
             **{reader: partial(read, reader) for reader in _READERS},
         }
+
+
+def _caller() -> str:
+    """The module whose code made the call that an override is handling."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    names = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    return next(name for name in names if name not in (__name__, overrides.__name__))
 
 
 def spare_from_hooks(attempt: Attempt, tensors: Sequence[Tensor]) -> None:

@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import count
 from types import FrameType
 from typing import Any, NamedTuple
@@ -19,11 +20,12 @@ import torch
 from camber.objective.seeds import GLOBAL_GENERATOR_LOCK, mix_seed
 
 TORCH, NUMPY, PYTHON = GENERATORS = ("torch", "numpy", "python")
+OWN_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _NEVER_DRAW = ("camber.", "contextlib", "torch.", "threading")
 
 
 class _Generator(NamedTuple):
-    """The functions of one global generator. A state can be compared with `==`."""
+    """The functions of one generator. A state can be compared with `==`."""
 
     state: Callable[[], Any]
     restore: Callable[[Any], Any]
@@ -52,13 +54,31 @@ def _torch_generator(devices: Sequence[torch.device]) -> _Generator:
     return _Generator(state, restore, seed)
 
 
-def _numpy_state() -> Any:
-    def plain(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: plain(item) for key, item in value.items()}
-        return value.tolist() if isinstance(value, np.ndarray) else value
+def _comparable(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _comparable(item) for key, item in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state
 
-    return plain(np.random.get_state(legacy=False))
+
+def _functions_of(generator: Any) -> _Generator:
+    """For one of `OWN_GENERATORS`, or for the module `random` or `numpy.random`."""
+    if isinstance(generator, torch.Generator):
+        return _Generator(
+            lambda: generator.get_state().tolist(),
+            lambda state: generator.set_state(torch.tensor(state, dtype=torch.uint8, device="cpu")),
+            generator.manual_seed,
+        )
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        restore = partial(setattr, bits, "state")
+        return _Generator(
+            lambda: _comparable(bits.state), restore, lambda seed: restore(type(bits)(seed).state)
+        )
+    if hasattr(generator, "getstate"):
+        return _Generator(generator.getstate, generator.setstate, generator.seed)
+    return _Generator(
+        lambda: _comparable(generator.get_state(legacy=False)), generator.set_state, generator.seed
+    )
 
 
 def _named_generators(frame: FrameType) -> tuple[str, ...]:
@@ -94,17 +114,20 @@ class Randomness:
         self.used, self.drawn, self.must_repeat = set(used), set[str](), False
         self._generators = {
             TORCH: _torch_generator(devices),
-            NUMPY: _Generator(_numpy_state, np.random.set_state, np.random.seed),
-            PYTHON: _Generator(random.getstate, random.setstate, random.seed),
+            NUMPY: _functions_of(np.random),
+            PYTHON: _functions_of(random),
         }
         self._watches = False
         self._before_unwatched_run: dict[str, Any] = {}
 
     @contextmanager
-    def seeded(self, seed: int | None) -> Iterator[None]:
+    def seeded(self, seed: int | None, own: Iterable[Any] = ()) -> Iterator[None]:
         """Seeds the generators in use for one run, and finds out whether it drew from another.
 
         With `None`, the run draws what the user's next call would.
+
+        Args:
+            own: Generators that the model or its functions hold. They are always seeded.
         """
         self.must_repeat, self.drawn = False, set()
         with ExitStack() as stack:
@@ -112,13 +135,16 @@ class Randomness:
 
             def take(name: str) -> None:
                 taken.add(name)
-                stack.enter_context(self._borrowed(name, seed))
+                stack.enter_context(self._borrowed(name, self._generators[name], seed))
 
             def watch(frame: FrameType, event: str, argument: Any) -> None:
                 for name in _named_generators(frame) if event == "call" else ():
                     if name not in taken:
                         take(name)
 
+            for index, generator in enumerate({id(x): x for x in own}.values()):
+                mixed = None if seed is None else mix_seed(seed, index)
+                stack.enter_context(self._borrowed("own", _functions_of(generator), mixed))
             for name in self.used:
                 take(name)
             before = {n: g.state() for n, g in self._generators.items() if n not in taken}
@@ -137,8 +163,7 @@ class Randomness:
         self._before_unwatched_run = {} if watches else self._before_unwatched_run
 
     @contextmanager
-    def _borrowed(self, name: str, seed: int | None) -> Iterator[None]:
-        generator = self._generators[name]
+    def _borrowed(self, name: str, generator: _Generator, seed: int | None) -> Iterator[None]:
         with GLOBAL_GENERATOR_LOCK:
             before = generator.state()
             if seed is not None:

@@ -1,9 +1,9 @@
 """Undoes what the user's code does to its model, its data and anything else that it writes to."""
 
 import dataclasses
-import random
+import threading
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from operator import is_
@@ -19,7 +19,8 @@ from camber.autograd.modules import own_buffers, own_parameters, without_gradien
 from camber.autograd.tensors import set_version, storage_id, versions, view_base
 from camber.base.errors import CamberError
 from camber.objective import batches
-from camber.runtime import records
+from camber.runtime.isolation import records
+from camber.runtime.isolation.randomness import OWN_GENERATORS
 
 _CONTAINERS = frozenset({dict, OrderedDict, defaultdict, list, set, deque})
 _PLAIN = frozenset({bool, int, float, str, type(None)})
@@ -48,14 +49,30 @@ def exposed(chosen: dict[str, Tensor], others: Iterable[Tensor] = ()) -> Iterato
             parameter.requires_grad_(required).grad = gradient
 
 
+@contextmanager
+def restoring_buffers(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Undoes what backward passes do to buffers and to the random state, as no observer sees them.
+
+    Integer matrices are left out: they are quantised weights, and too large to copy.
+    """
+    buffers = (x for module in modules for x in module.buffers(recurse=False))
+    kept = [(x, x.clone()) for x in buffers if x.is_floating_point() or x.ndim < 2]
+    try:
+        with torch.random.fork_rng([], enabled=threading.active_count() == 1):
+            yield
+    finally:
+        for buffer, values in kept:
+            buffer.data.copy_(values.detach())
+
+
 @dataclasses.dataclass(frozen=True)
 class Changes:
     """What one run did to the state around it, before that was undone.
 
     Attributes:
-        containers: Each changed table of attributes, list or dict, with its new contents.
+        containers: Each changed table of attributes, list, dict or array, with its new contents.
         values: Each tensor that was written in place, with its new values.
-        data: Each parameter or buffer whose `.data` was replaced, with the replacement.
+        data: Each of the modules' tensors whose `.data` was replaced, with the replacement.
     """
 
     containers: Sequence[tuple[Any, Any]] = ()
@@ -77,26 +94,18 @@ class Changes:
         for tensor, data in self.data:
             tensor.data = data
 
-    @torch.no_grad()
-    def commit(self, model: nn.Module, trained: Collection[Tensor]) -> None:
-        """Makes those to buffers and untrained parameters for good, as a step of training does."""
-        spared = set(map(id, trained))
-        kept = [x for x in (*model.parameters(), *model.buffers()) if id(x) not in spared]
-        memory, identities = set(map(storage_id, kept)), set(map(id, kept))
-        tables = {id(own_buffers(module)) for module in model.modules()}
-        Changes(
-            [(c, batches.detached(new)) for c, new in self.containers if id(c) in tables],
-            [pair for pair in self.values if storage_id(pair[0]) in memory],
-            [pair for pair in self.data if id(pair[0]) in identities],
-        ).apply()
-
 
 def _refill(container: Any, contents: Any) -> None:
+    if isinstance(container, np.ndarray):
+        container[...] = contents
+        return
     container.clear()
     (container.extend if isinstance(container, list | deque) else container.update)(contents)
 
 
 def _is_unchanged(container: Any, copy: Any) -> bool:
+    if isinstance(container, np.ndarray):
+        return container.tobytes() == copy.tobytes()
     if len(container) != len(copy) or isinstance(container, set):
         return len(container) == len(copy) and container == copy
     same_values = not isinstance(container, dict) or all(
@@ -106,9 +115,14 @@ def _is_unchanged(container: Any, copy: Any) -> bool:
 
 
 class Isolation(Observer):
-    """Takes a snapshot of some modules, and copies any older tensor before it is written."""
+    """Takes a snapshot of some modules, and copies any older tensor before it is written.
 
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
+    Attributes:
+        generators: The given random generators, and those that the modules hold.
+    """
+
+    def __init__(self, modules: Sequence[nn.Module], generators: Iterable[Any]) -> None:
+        self.generators = list(generators)
         self._undo = ExitStack()
         self._empty: list[Any] = []
         self._containers: list[tuple[Any, Any]] = []
@@ -121,6 +135,9 @@ class Isolation(Observer):
                 if type(table) is not dict:  # TorchScript keeps its tables in C++.
                     for name, tensor in table.items():
                         self._undo.callback(table.__setitem__, name, tensor)
+        for generator in self.generators:
+            if isinstance(generator, torch.Generator):  # `before` would save its seeded state.
+                self._undo.callback(generator.set_state, generator.get_state())
         self._new_memory: set[int | None] = set()
         self._backups: dict[Any, tuple[Tensor, Tensor, Tensor]] = {}
 
@@ -148,32 +165,30 @@ class Isolation(Observer):
             self._note_container(value)
         elif (attributes := records.attributes(value)) is not None:
             self._note_attributes(attributes)
-        elif (
-            isinstance(value, np.ndarray)
-            and value.flags.writeable
-            and not isinstance(value, np.memmap)
-        ):
-            self._undo.callback(np.copyto, value, value.copy())
-        elif isinstance(value, np.random.Generator):
-            self._undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
-        elif isinstance(value, np.random.RandomState | torch.Generator):
-            generator: Any = value
-            self._undo.callback(generator.set_state, generator.get_state())
-        elif type(value) is random.Random:
-            self._undo.callback(value.setstate, value.getstate())
+        elif type(value) is Tensor:
+            self._data.append((value, value.data))
+        elif type(value) is np.ndarray and value.flags.writeable:
+            self._containers.append((value, value.copy()))
+        elif type(value) in OWN_GENERATORS:
+            self.generators.append(value)
 
     def before(self, call: Call) -> None:
         for tensor in call.written():
-            memory = storage_id(tensor)
-            if memory is not None and memory not in self._new_memory:
-                self._back_up(
-                    tensor, (memory, tensor.storage_offset(), tensor.shape, tensor.stride())
-                )
+            self.back_up(tensor)
         if call.operation.is_random and (generator := call["generator"]) is not None:
             self._undo.callback(generator.set_state, generator.get_state())
 
-    def _back_up(self, tensor: Tensor, place: Any) -> None:
-        if place not in self._backups:
+    def back_up(self, tensor: Tensor) -> None:
+        """Keeps the values of a tensor that is older than this run, to restore them after it."""
+        if (memory := storage_id(tensor)) is None:
+            if any(tensor is held for held, _ in self._data):
+                raise CamberError(
+                    "The model writes in place to one of its sparse tensors, which camber cannot "
+                    "undo. Assign a new tensor there."
+                )
+            return
+        place = memory, tensor.storage_offset(), tensor.shape, tensor.stride()
+        if memory not in self._new_memory and place not in self._backups:
             self._backups[place] = tensor, tensor.detach(), tensor.clone()
             for version in versions([tensor]):
                 self._undo.callback(set_version, tensor, version)
@@ -194,7 +209,7 @@ class Isolation(Observer):
         values = [(alias, alias.clone()) for _, alias, _ in self._backups.values()]
         try:
             if written := {storage_id(tensor) for tensor, _ in (*values, *data)}:
-                stored = [list(c.values() if isinstance(c, dict) else c) for _, c in containers]
+                stored = [records.contents(new) for _, new in containers]
                 result = _with_copies(result, stored, lambda x: storage_id(x) in written)
         finally:
             self._restore({id(container) for container, _ in containers}, {id(x) for x, _ in data})
@@ -215,19 +230,26 @@ class Isolation(Observer):
         self._undo.close()
 
 
-class BeforeWriting(Observer):
-    """Calls `action` just before one of the `tensors` would be written to."""
+class Tripwire(Observer):
+    """Calls `action` just before an operation would write to one of the `tensors`, or use one."""
 
-    def __init__(self, tensors: Iterable[Tensor], action: Callable[[], None]) -> None:
+    def __init__(
+        self, tensors: Iterable[Tensor], action: Callable[[], None], *, on_reads: bool = False
+    ) -> None:
         self._memory, self._action = set(map(storage_id, tensors)) - {None}, action
+        self._on_reads = on_reads
 
     def before(self, call: Call) -> None:
-        if not self._memory.isdisjoint(map(storage_id, call.written())):
+        touched = [x for _, x in call.operands()] if self._on_reads else call.written()
+        if not self._memory.isdisjoint(map(storage_id, touched)):
             self._action()
 
 
 def _is_same_view(tensor: Tensor, other: Tensor) -> bool:
-    return storage_id(tensor) == storage_id(other) and tensor.shape == other.shape
+    if storage_id(tensor) is None:
+        return storage_id(other) is None
+    places = ((storage_id(x), x.storage_offset(), x.shape, x.stride()) for x in (tensor, other))
+    return next(places) == next(places)
 
 
 def _forget_history(tensor: Tensor) -> None:

@@ -4,10 +4,13 @@ import dataclasses
 import sys
 import sysconfig
 from argparse import Namespace
-from functools import lru_cache
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}
@@ -40,4 +43,23 @@ def items(value: Any) -> list[Any] | None:
     """Those of a short list, tuple or dict."""
     if not isinstance(value, dict | list | tuple) or len(value) > _LONGEST:
         return None
-    return list(value.values() if isinstance(value, dict) else value)
+    return contents(value)
+
+
+def contents(container: Any) -> list[Any]:
+    """The objects in a container. An array of numbers has none."""
+    if isinstance(container, np.ndarray):
+        return []
+    return list(container.values() if isinstance(container, dict) else container)
+
+
+def captured(function: Any) -> Iterator[Any]:
+    """The values that a function holds, or reads from its module."""
+    yield getattr(function, "__self__", function)
+    if isinstance(function, partial):
+        yield from (*function.args, *function.keywords.values())
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):  # The variable has not been assigned.
+            yield cell.cell_contents
+    if code := getattr(function, "__code__", None):
+        yield from map(function.__globals__.get, code.co_names)
