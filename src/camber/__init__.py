@@ -47,6 +47,11 @@ if TYPE_CHECKING:
     from camber.curvature.gauss_newton import GGN as GGN, EmpiricalFisher as EmpiricalFisher
     from camber.curvature.hessian import Hessian as Hessian
     from camber.curvature.jacobian import Jacobian as Jacobian
+    from camber.influence.datamodeling import lds as lds
+    from camber.influence.index import load_index as load_index
+    from camber.influence.influence import Influence as Influence
+    from camber.kernels.tangent import ntk as ntk
+    from camber.laplace.laplace import Laplace as Laplace
     from camber.linalg.algorithms.eigen import eigh as eigh
     from camber.linalg.algorithms.estimators import diagonal as diagonal, trace as trace
     from camber.linalg.algorithms.quadrature import density as density, logdet as logdet
@@ -54,6 +59,7 @@ if TYPE_CHECKING:
     from camber.linalg.function_operator import as_operator as as_operator
     from camber.linalg.saving import load as load, save as save
     from camber.objective.losses.causal import CausalLMLoss as CausalLMLoss
+    from camber.objective.losses.fisher import FisherLoss as FisherLoss
     from camber.objective.objective import Objective as Objective
     from camber.quantities.collection import collect as collect
     from camber.quantities.explanation import explain as explain
@@ -75,6 +81,7 @@ _HOMES = {
     "linalg.algorithms.solvers": ["solve"],
     "objective.objective": ["Objective"],
     "objective.losses.causal": ["CausalLMLoss"],
+    "objective.losses.fisher": ["FisherLoss"],
     "capture.rules": ["register_rule"],
     "curvature.hessian": ["Hessian"],
     "curvature.gauss_newton": ["GGN", "EmpiricalFisher"],
@@ -82,6 +89,11 @@ _HOMES = {
     "curvature.computed_loss": ["hessian_vector_product", "hessians", "exact_hessian"],
     "quantities.collection": ["collect"],
     "quantities.explanation": ["explain"],
+    "influence.influence": ["Influence"],
+    "influence.index": ["load_index"],
+    "influence.datamodeling": ["lds"],
+    "laplace.laplace": ["Laplace"],
+    "kernels.tangent": ["ntk"],
 }  # fmt: skip
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 _SUBPACKAGES = ("compat", "hbp", "jax", "optim")
