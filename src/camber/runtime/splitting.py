@@ -204,7 +204,9 @@ class Splitter:
         joined = batches.join([batches.detached(run.result) for run in runs])
         if joined is None:
             return "the outputs of its parts differ in shape", False
-        loss, _ = self.evaluator.loss_of(joined[0], joined[1], samples.count or 1, 0, Changes())
+        loss, _ = self.evaluator.losses.of_outputs(
+            joined[0], joined[1], samples.count or 1, 0, Changes()
+        )
         whole = MicroBatch(loss, {}, 0, 0, batch=samples.batch, batch_index=index)
         adds_up = self.weighting.check(whole, slices, is_alone=is_alone)
         return None if adds_up else "its loss is not the sum of its parts", True

@@ -5,7 +5,7 @@ are not there. A GPU meets that with a device-side assertion, after which the pr
 again. So the arguments of the kernels that assert are checked beforehand.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -81,3 +81,8 @@ class CheckedBounds(Observer):
     def before(self, call: Call) -> None:
         if (check := _CHECKS.get(call.operation.name)) is not None:
             check(*call.args)
+
+
+def bounds_checks(devices: Iterable[torch.device]) -> list[Observer]:
+    """The observers that a probe needs on these devices."""
+    return [CheckedBounds()] if any(device.type != "cpu" for device in devices) else []

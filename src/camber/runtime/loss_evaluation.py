@@ -1,0 +1,154 @@
+"""From the result of a forward pass to the `BatchLoss` that fits it."""
+
+from contextlib import nullcontext
+from typing import Any
+
+from torch import Tensor
+
+from camber.autograd.graph import depends_on
+from camber.autograd.overrides import Overrides
+from camber.base.errors import CamberError
+from camber.objective import batches
+from camber.objective.losses.base import BatchLoss, KnownLoss, folded_owner
+from camber.objective.losses.general import GeneralLoss
+from camber.objective.losses.given import GivenLoss
+from camber.objective.losses.links import find_link
+from camber.objective.losses.recognition import Recorder, is_bare, trace_rows
+from camber.objective.objective import Objective
+from camber.runtime.forward_pass import ForwardPass
+from camber.runtime.isolation.bounds import bounds_checks
+from camber.runtime.isolation.runner import Attempt, Runner, spare_from_hooks
+from camber.runtime.isolation.state import Changes, Tripwire
+from camber.runtime.plan import Plan
+
+
+def _copy_of_constant(tensor: Tensor) -> Tensor:
+    return tensor if tensor.requires_grad else tensor.clone()
+
+
+class LossEvaluator:
+    """Runs an objective's loss, or examines the one that its model returned."""
+
+    def __init__(self, objective: Objective, plan: Plan, runner: Runner) -> None:
+        self.objective, self.plan, self.runner = objective, plan, runner
+        self._loss_writes = False
+
+    def of_pass(self, forward: ForwardPass) -> tuple[BatchLoss, bool]:
+        """The loss of a forward pass, and whether there may be hooks on its graph."""
+        run, samples = forward.run, forward.count()
+        outputs, target = run.result
+        if self.objective.loss is None:
+            return self._own_loss(
+                outputs, samples, forward.known_losses, run.changes
+            ), run.has_hooks
+        loss, is_hooked = self.of_outputs(outputs, target, samples, forward.seed, run.changes)
+        return loss, run.has_hooks or is_hooked
+
+    def _own_loss(
+        self, value: Tensor, samples: int, recorder: Recorder, changes: Changes
+    ) -> BatchLoss:
+        """The loss that the model returned. If a known loss gave it, its input is the output."""
+        if known := self._closed_form(value, recorder, changes):
+            known.samples, known.owner = samples, folded_owner(known.output, samples)
+            return known
+        loss = GivenLoss(value, samples, recorder.weight())
+        if source := recorder.source_of(value):
+            loss.weigh(source[0].reduction, source[0].weight)
+        return loss
+
+    def _closed_form(self, value: Tensor, recorder: Recorder, changes: Changes) -> KnownLoss | None:
+        """It holds if the call's other tensors are constants, and still have their values."""
+        known, others = recorder.source_of(value) or (None, [])
+        is_constant = not any(depends_on(x, self.plan.leaves) for x in others)
+        return known if known and is_constant and not changes.touches(others) else None
+
+    def of_outputs(
+        self, outputs: Any, target: Any, samples: int, seed: int, after: Changes
+    ) -> tuple[BatchLoss, bool]:
+        """The loss of an output, and whether its code may have put hooks on the graph."""
+        if (
+            isinstance(outputs, Tensor)
+            and outputs.is_floating_point()
+            and not outputs.requires_grad
+        ):
+            # A graph, however short, shows what the loss does to the output.
+            leaf = outputs.detach().requires_grad_()
+            outputs = leaf.view_as(leaf) if is_bare(self.objective.loss) else leaf.clone()
+        value, recorder, has_hooks, changes = self._call_loss(outputs, target, seed, after)
+        if recorder.differentiates_model(batches.tensors(outputs)):
+            return GivenLoss(value, samples, recorder.weight()), has_hooks
+
+        def evaluate(outputs: Any, target: Any) -> tuple[Tensor, float | None]:
+            value, recorder, *_ = self._call_loss(outputs, target, seed, after, is_repeat=True)
+            return value, recorder.weight()
+
+        def general() -> GeneralLoss:
+            arguments = outputs, target
+            loss = GeneralLoss(
+                evaluate, arguments, samples, value, recorder.weight(), self.plan.leaves
+            )
+            loss.link = find_link(loss.output, recorder.called)
+            return loss
+
+        def rerun(output: Tensor, overrides: Overrides) -> None:
+            self._call_loss(output, target, seed, after, overrides=overrides)
+
+        known = self._closed_form(value, recorder, changes)
+        if known and isinstance(outputs, Tensor):
+            is_rearranged, owner = trace_rows(rerun, outputs, known.output, samples)
+            if is_rearranged:
+                known.samples, known.owner = samples, owner
+                # If it computes anything else, its weights or targets may depend on the batch.
+                known.as_function = None if recorder.only_rearranged else general()
+                return known, has_hooks
+        return general(), has_hooks
+
+    def _call_loss(
+        self,
+        outputs: Any,
+        target: Any,
+        seed: int,
+        after: Changes,
+        *,
+        is_repeat: bool = False,
+        overrides: Overrides | None = None,
+    ) -> tuple[Tensor, Recorder, bool, Changes]:
+        """The value, the calls of known losses, whether it may have set hooks, and its writes."""
+        loss, recorders = self.objective.loss, [Recorder()]
+        assert loss is not None
+
+        def run_loss(attempt: Attempt) -> Any:
+            def start_again_on_copies() -> None:
+                self._loss_writes = True
+                attempt.restart()
+
+            # The loss may write to its arguments. Those with a graph are copied only if it does.
+            given = outputs, batches.map_tensors(_copy_of_constant, target)
+            if self._loss_writes:
+                given = batches.map_tensors(Tensor.clone, given)
+            else:
+                watch = Tripwire(batches.tensors((outputs, target)), start_again_on_copies)
+                attempt.observers.append(watch)
+            if is_repeat:
+                spare_from_hooks(attempt, batches.tensors(given[0]))
+                attempt.observers += bounds_checks(self.runner.devices)
+            attempt.overrides |= overrides or {}
+            recorders.append(Recorder())
+            with nullcontext() if overrides else recorders[-1]:
+                return loss(*given)
+
+        if is_bare(loss) and not overrides:
+            with recorders[-1]:
+                value, has_hooks, changes = loss(outputs, target), False, Changes()
+        else:  # The GGN needs the loss's Hessian, even where it does not need the model's.
+            run = self.runner.run(run_loss, seed, 2, after=after)
+            value, has_hooks, changes = run.result, run.has_hooks, run.changes
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            found = (
+                f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+            )
+            raise CamberError(
+                f'The loss must return a scalar tensor, not {found}. Use reduction="mean" or '
+                '"sum", or pass loss=None and return one value per sample from `forward`.'
+            )
+        return value.reshape(()) if value.ndim else value, recorders[-1], has_hooks, changes
