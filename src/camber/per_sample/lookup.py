@@ -55,6 +55,14 @@ class Lookup(Factored):
         values.index_add_(0, slots, self._values.flatten(0, 1))
         return keys // self.view.size[0], keys % self.view.size[0], values
 
+    def merged(self) -> tuple[Tensor, Tensor]:
+        """(N, T) rows and their (N, T, O) gradients. A repeated row has zeros but in one place."""
+        rows, order = self.inputs.long().sort(1)
+        first = torch.searchsorted(rows, rows)
+        places = torch.empty_like(first).scatter_(1, order, first)[..., None]
+        values = self._values.new_zeros(self._values.shape)
+        return rows, values.scatter_add_(1, places.expand_as(values), self._values)
+
     def materialize(self, samples: slice) -> Tensor:
         values = self._values[samples]
         tables = self._table(self._keys(samples), values.flatten(0, 1), len(values))
