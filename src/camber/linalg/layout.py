@@ -67,8 +67,8 @@ class Layout:
             raise InvalidArgument(f"{what} matches no parameter. The names are: {known}")
         return names
 
-    def flatten(self, tensors: Mapping[str, Array]) -> Array:
-        """A dict with exactly these names and shapes as one (P,) vector."""
+    def require_shapes(self, tensors: Mapping[str, Array]) -> None:
+        """Refuses a dict that has not exactly these names and shapes."""
         if set(tensors) != set(self.shapes):
             missing, extra = set(self.shapes) - set(tensors), set(tensors) - set(self.shapes)
             raise InvalidArgument(
@@ -80,6 +80,10 @@ class Layout:
                 raise InvalidArgument(
                     f"{name} has shape {tuple(tensors[name].shape)}, not {shape}."
                 )
+
+    def flatten(self, tensors: Mapping[str, Array]) -> Array:
+        """A dict with exactly these names and shapes as one (P,) vector."""
+        self.require_shapes(tensors)
         xp = array_namespace(*tensors.values())
         return xp.concat([xp.reshape(tensors[name], (-1,)) for name in self.shapes])
 

@@ -7,7 +7,7 @@ from typing import Any
 from camber.base import storage
 from camber.base.errors import InvalidArgument
 from camber.base.storage import Codec
-from camber.linalg.kronecker import KroneckerOperator
+from camber.linalg.kronecker import KroneckerInverse, KroneckerOperator
 from camber.linalg.kronecker.block import Arrangement, KroneckerBlock, Run
 from camber.linalg.kronecker.factor import Factor
 from camber.linalg.kronecker.root import Root
@@ -20,8 +20,8 @@ def save(path: str | PathLike[str], result: Any) -> None:
 
     Args:
         path: The file. One that exists is replaced once the new one is complete.
-        result: An array, the result of an algorithm or of `collect`, a Kronecker operator, or
-            dicts, lists and tuples of those and of plain numbers and strings.
+        result: An array, the result of an algorithm or of `collect`, a Kronecker operator or its
+            inverse, or dicts, lists and tuples of those and of plain numbers and strings.
     """
     if not isinstance(path, str | PathLike):
         raise InvalidArgument(f"The path comes first in save, not a {type(path).__name__}.")
@@ -88,4 +88,5 @@ _CODECS = {
     "solution": Codec(Solution, vars, Solution),
     "root": Codec(Root, vars, Root),
     "kronecker": Codec(KroneckerOperator, _kronecker_fields, _kronecker),
+    "inverse": Codec(KroneckerInverse, KroneckerInverse.fields, KroneckerInverse.from_fields),
 }

@@ -15,6 +15,7 @@ from camber.linalg.algorithms.basis import Basis
 from camber.linalg.algorithms.estimators import widening
 from camber.linalg.algorithms.products import Products, dot, host, norm
 from camber.linalg.derivatives import Scalar, constant, is_tracked, scalar, with_gradient_of
+from camber.linalg.kronecker.damping import Damping
 from camber.linalg.layout import Array
 from camber.linalg.results import Density, Estimate
 
@@ -130,7 +131,7 @@ def density(A: Any, probes: int = 8, steps: int = 64, *, seed: int = 0) -> Densi
 
 @at_full_precision
 def logdet(
-    A: Any, probes: int = 20, steps: int | None = None, *, damping: Scalar = 0, seed: int = 0
+    A: Any, probes: int = 20, steps: int | None = None, *, damping: Damping = 0, seed: int = 0
 ) -> Estimate:
     """log det(A + damping · I), with its standard error. That sum must be positive definite.
 
@@ -141,7 +142,8 @@ def logdet(
         probes: Random vectors.
         steps: The most products for each. A probe stops once more would change nothing.
             Default: 100, raised up to 1600 while that leaves a bias above the sampling error.
-        damping: Added to the diagonal. The result is differentiable in it.
+        damping: Added to the diagonal. The result is differentiable in it. A Kronecker operator
+            also takes a dict by parameter name.
         seed: Fixes the probes.
 
     Warns:
@@ -151,9 +153,9 @@ def logdet(
     require_count("probes", probes)
     require_count("steps", steps, optional=True)
     operator, size = products.operator, products.size
-    damping = scalar("damping", damping, products.xp, products.dtype, products.device)
     if hasattr(operator, "logdet"):
         return Estimate(products.array(operator.logdet(damping)), products.array(0.0), 0)
+    damping = scalar("damping", damping, products.xp, products.dtype, products.device)
     attempts = _DEFAULT_STEPS if steps is None else (steps,)
     if size <= min(probes * attempts[0], _LARGEST_DENSE, products.affordable):
         return Estimate(_exact_logdet(products, damping), products.array(0.0), size)

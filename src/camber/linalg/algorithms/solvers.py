@@ -36,6 +36,8 @@ from camber.linalg.derivatives import (
     with_derivative,
 )
 from camber.linalg.function_operator import FunctionOperator
+from camber.linalg.kronecker.damping import Damping
+from camber.linalg.kronecker.operator import KroneckerOperator, damping_matrix
 from camber.linalg.layout import Array
 from camber.linalg.results import Solution
 
@@ -50,7 +52,7 @@ def solve(
     A: Any,
     b: Any,
     *,
-    damping: Scalar = 0,
+    damping: Damping = 0,
     tol: float | None = None,
     preconditioner: Any = None,
     method: Literal["minres", "cg"] = "minres",
@@ -66,7 +68,7 @@ def solve(
     Args:
         A: An operator or a dense matrix.
         b: A (P,) vector, a (P, k) matrix or a dict from name to tensor.
-        damping: Added to the diagonal.
+        damping: Added to the diagonal: one number, or a dict with one for each parameter.
         tol: The goal for ‖b − (A + damping · I) x‖ / ‖b‖. Default: 1e-4 in float32, 1e-8 in
             float64 and 2e-2 in half precision, and then further until x itself changes by less
             than the square root of that.
@@ -81,6 +83,13 @@ def solve(
     Warns:
         ConvergenceWarning: If a residual is above `tol`. The best x found is returned.
     """
+    if isinstance(damping, Mapping | list | tuple):
+        A = to_operator(A, differentiable=True)
+        blocks = A if isinstance(A, KroneckerOperator) else preconditioner
+        A = A + damping_matrix(A, damping, blocks)
+        if isinstance(preconditioner, KroneckerOperator):
+            preconditioner = preconditioner.inverse(damping)
+        damping = 0
     products = Products(A, "solve", seed=seed)
     require_choice("method", method, ("minres", "cg"))
     require_count("max_matvecs", max_matvecs)

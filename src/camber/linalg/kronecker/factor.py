@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
@@ -244,6 +244,16 @@ class Factor:
         original, earlier = self._multiple_of or (self, 1.0)
         values = thin.scaled(scale) if (thin := self.thin) else scale * self.array
         return Factor(values, (original, earlier * scale))
+
+    def converted(self, convert: Callable[[Array], Array], *, with_bases: bool) -> "Factor":
+        """The factor with each of its arrays converted, and `with_bases` its decomposition too."""
+        thin = self.thin
+        values = Root(convert(thin.rows), float(thin.weight)) if thin else convert(self.array)
+        factor = Factor(values)
+        if with_bases:
+            eigenvalues, vectors = self.eigen
+            factor.eigen = convert(eigenvalues), None if vectors is None else convert(vectors)
+        return factor
 
     def part(self, chosen: slice) -> "Factor":
         """The principal submatrices."""

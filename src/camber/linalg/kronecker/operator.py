@@ -1,30 +1,55 @@
 """A block-diagonal matrix of Kronecker products: curvature that can be inverted."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
-from array_api_compat import device
+from array_api_compat import array_namespace, device
 
 from camber.base.errors import CamberError, InvalidArgument, require_count
 from camber.base.float32 import at_full_precision
 from camber.linalg.algebra import Restricted
 from camber.linalg.arrays import convert, itemsize
-from camber.linalg.derivatives import Scalar, constant
+from camber.linalg.derivatives import Scalar, constant, require_library
 from camber.linalg.kronecker.block import KroneckerBlock, MatrixMap, Run, moving_averages
+from camber.linalg.kronecker.damping import Damping, by_block, by_name, identity_blocks
 from camber.linalg.kronecker.factor import Factor
 from camber.linalg.layout import Array, Layout
 from camber.linalg.operator import Operator
 
 
-class KroneckerOperator(Operator):
+class _ByBlocks(Operator):
+    """An operator that acts on each block of a Kronecker operator alone."""
+
+    def _action(self) -> tuple["KroneckerOperator", Sequence[MatrixMap]]:
+        """The operator that has the blocks, and what is done to each."""
+        raise NotImplementedError
+
+    def _matmat(self, V: Array) -> Array:
+        K, maps = self._action()
+        return K._map(maps, V)
+
+    @at_full_precision
+    def __matmul__(self, other: Any) -> Any:
+        K, maps = self._action()
+        name, shape = next(iter(K.layout.shapes.items()))
+        if isinstance(other, Mapping) and getattr(other.get(name), "ndim", 0) > len(shape):
+            return K._map_stacks(maps, other, tuple(other[name].shape[: -len(shape) or None]))
+        return super().__matmul__(other)
+
+
+class KroneckerOperator(_ByBlocks):
     """Blocks B ⊗ A along the diagonal, as `KFAC`, `KFLR`, `KFRA` and `EKFAC` return them.
 
     `c * K` and `K.block(names)` are Kronecker operators again. Factors are decomposed when that
     is first needed, and once only, so a second damping costs little. Results are differentiable
     in `c`, `damping` and `decay` where those are tensors.
+
+    `damping` is a number, a tensor that holds one, a dict with one for each parameter, or a list
+    with one for each of `parts`. Products also take a dict of stacks (N, …), such as
+    `SampleGradients` gives, and answer in that form.
 
     Args:
         layout: The parameters.
@@ -82,7 +107,7 @@ class KroneckerOperator(Operator):
         return self.parts[0].factors
 
     @at_full_precision
-    def inverse(self, damping: Scalar = 0.0, *, factored: bool = False) -> Operator:
+    def inverse(self, damping: Damping = 0.0, *, factored: bool = False) -> "KroneckerInverse":
         """(K + damping · I)⁻¹, as an operator.
 
         Args:
@@ -91,20 +116,25 @@ class KroneckerOperator(Operator):
                 Grosse (2015) do. That approximation is cheaper to build and to apply. Blocks
                 that are no product of two factors are still damped exactly.
         """
-        damping = self._damping(damping)
-        return KroneckerInverse(self, [part.inverse(damping, factored) for part in self.parts])
+        dampings = self.dampings(damping)
+        maps = [part.inverse(own, factored) for part, own in zip(self.parts, dampings, strict=True)]
+        return KroneckerInverse(self, maps, {"damping": dampings, "factored": factored})
 
     @at_full_precision
-    def logdet(self, damping: Scalar = 0.0) -> Array:
+    def logdet(self, damping: Damping = 0.0) -> Array:
         """log det (K + damping · I). The damped matrix must be positive definite."""
-        xp, damping = self.xp, self._damping(damping)
-        return sum(xp.sum(xp.log(part.positive_spectrum(damping))) for part in self.parts)
+        spectra = map(KroneckerBlock.positive_spectrum, self.parts, self.dampings(damping))
+        return sum(self.xp.sum(self.xp.log(values)) for values in spectra)
 
-    def _damping(self, damping: Any) -> Scalar:
-        damping = self._scalar("damping", damping)
-        if constant(damping) < 0:
-            raise InvalidArgument(f"damping must be at least 0, not {constant(damping)}.")
-        return damping
+    def dampings(self, damping: Damping) -> list[Scalar]:
+        """The damping of each of `parts`."""
+        return by_block(self, self.parts, damping)
+
+    def damped(self, damping: Damping) -> Operator:
+        """K + damping · I."""
+        if isinstance(damping, Mapping | list | tuple):
+            return self + damping_matrix(self, damping, self)
+        return super().damped(damping)
 
     def trace(self) -> Array:
         """The exact trace."""
@@ -117,7 +147,7 @@ class KroneckerOperator(Operator):
 
     @at_full_precision
     def sample(
-        self, damping: Scalar = 0.0, *, count: int | None = None, seed: int | None = None
+        self, damping: Damping = 0.0, *, count: int | None = None, seed: int | None = None
     ) -> dict[str, Array]:
         """Draws from N(0, (K + damping · I)⁻¹), as a dict from parameter name to tensor.
 
@@ -126,17 +156,17 @@ class KroneckerOperator(Operator):
             count: Make that many draws, along a new first axis. Default: one, without the axis.
             seed: Default: a new draw at each call. No global generator is used or advanced.
         """
-        damping = self._damping(damping)
+        dampings = self.dampings(damping)
         require_count("count", count, optional=True)
         lead, generator = (() if count is None else (count,)), np.random.default_rng(seed)
         precision: Any = np.float64 if itemsize(self.dtype) == 8 else np.float32
 
-        def draw(part: KroneckerBlock) -> Array:
+        def draw(part: KroneckerBlock, damping: Scalar) -> Array:
             noise = generator.standard_normal((*lead, *part.shape), dtype=precision)
             noise = convert(noise, self.xp, self.dtype, self.device)
             return part.from_eigenbasis(noise / self.xp.sqrt(part.positive_spectrum(damping)))
 
-        flat = self._assemble(map(draw, self.parts))
+        flat = self._assemble(map(draw, self.parts, dampings))
         return {
             name: self.xp.reshape(flat[..., self.layout.slices[name]], (*lead, *shape))
             for name, shape in self.layout.shapes.items()
@@ -161,6 +191,27 @@ class KroneckerOperator(Operator):
         updates = [(part, partner[part.run], decay) for part in self.parts]
         return KroneckerOperator(self.layout, moving_averages(updates))
 
+    def like(self, array: Array) -> "KroneckerOperator":
+        """The operator in the library, the type and on the device of an array, as after `load`."""
+        kind = array_namespace(array), array.dtype, device(array)
+        if kind == (self.xp, self.dtype, self.device):
+            return self
+
+        def moved(values: Array) -> Array:
+            return convert(values, *kind)
+
+        is_refitted = any(part.eigenvalues is not None for part in self.parts)
+        side = cache(partial(Factor.converted, convert=moved, with_bases=is_refitted))
+        parts = (
+            part.replace(
+                output=side(part.output),
+                input=part.input and side(part.input),
+                eigenvalues=None if part.eigenvalues is None else moved(part.eigenvalues),
+            )
+            for part in self.parts
+        )
+        return KroneckerOperator(self.layout, parts)
+
     def _structure(self) -> tuple[Layout, set[tuple]]:
         return self.layout, {part.form for part in self.parts}
 
@@ -175,8 +226,30 @@ class KroneckerOperator(Operator):
         ]
         return KroneckerOperator(self.layout, parts)
 
-    def _matmat(self, V: Array) -> Array:
-        return self._map([part.apply for part in self.parts], V)
+    def _action(self) -> tuple["KroneckerOperator", Sequence[MatrixMap]]:
+        return self, [part.apply for part in self.parts]
+
+    def _map_stacks(
+        self, maps: Sequence[MatrixMap], stacks: Mapping[str, Array], lead: tuple[int, ...]
+    ) -> dict[str, Array]:
+        """Apply `maps[i]` to block i of (*lead, …) arrays by name. No flat vector is formed."""
+        xp, shapes = self.xp, self.layout.shapes
+        expected = Layout({name: (*lead, *shape) for name, shape in shapes.items()})
+        expected.require_shapes(stacks)
+        rows, pieces = {}, dict[Run, Array]()
+        for name, shape in shapes.items():
+            require_library(name, stacks[name], xp)
+            own = convert(stacks[name], xp, self.dtype, self.device)
+            rows[name] = xp.reshape(own, (*lead, math.prod(shape)))
+        for part, function in zip(self.parts, maps, strict=True):
+            matrices = part.to_matrices(*(rows[r.name][..., r.start : r.stop] for r in part.runs))
+            pieces |= dict(zip(part.runs, part.from_matrices(function(matrices)), strict=True))
+        ordered: dict[str, list[Array]] = {}
+        for run in sorted(pieces, key=lambda run: run.start):
+            ordered.setdefault(run.name, []).append(pieces.pop(run))
+        for name, own in ordered.items():
+            rows[name] = own[0] if len(own) == 1 else xp.concat(own, axis=-1)
+        return {name: xp.reshape(rows[name], shape) for name, shape in expected.shapes.items()}
 
     def _map(self, maps: Sequence[MatrixMap], V: Array) -> Array:
         """Apply `maps[i]` to the entries of the (P, k) vectors that belong to block i."""
@@ -227,10 +300,21 @@ class KroneckerOperator(Operator):
         return run.name if is_whole else f"{run.name}[{run.start}:{run.stop}]"
 
 
-class KroneckerInverse(Operator):
-    """The inverse of a damped Kronecker operator, given the inverse of each of its blocks."""
+class KroneckerInverse(_ByBlocks):
+    """The inverse of a damped Kronecker operator, given the inverse of each of its blocks.
 
-    def __init__(self, operand: KroneckerOperator, maps: Sequence[MatrixMap]) -> None:
+    Args:
+        options: The arguments with which `operand.inverse` gives it again, so that it can be saved.
+    """
+
+    options: dict[str, Any] | None = None
+
+    def __init__(
+        self,
+        operand: KroneckerOperator,
+        maps: Sequence[MatrixMap],
+        options: dict[str, Any] | None = None,
+    ) -> None:
         super().__init__(
             operand.shape,
             operand.dtype,
@@ -239,10 +323,36 @@ class KroneckerInverse(Operator):
             symmetric=True,
             rows=operand.layout,
         )
-        self._operand, self._maps = operand, maps
+        self._operand, self._maps, self.options = operand, maps, options
 
-    def _matmat(self, V: Array) -> Array:
-        return self._operand._map(self._maps, V)
+    def _action(self) -> tuple[KroneckerOperator, Sequence[MatrixMap]]:
+        return self._operand, self._maps
+
+    def fields(self) -> dict[str, Any]:
+        """What a file holds of it."""
+        if self.options is None:
+            raise InvalidArgument("Only an inverse that K.inverse returned can be saved.")
+        damping = [float(constant(own)) for own in self.options["damping"]]
+        return {"operand": self._operand, **self.options, "damping": damping}
+
+    @staticmethod
+    def from_fields(operand: KroneckerOperator, **options: Any) -> "KroneckerInverse":
+        return operand.inverse(**options)
+
+
+def damping_matrix(A: Operator, damping: Any, blocks: Any = None) -> KroneckerOperator:
+    """The diagonal matrix that damps `A`, from a dict by name or a list for the `blocks`' parts."""
+    if isinstance(damping, Mapping):
+        named = by_name(A, damping)
+        assert A.column_layout is not None
+        sizes = {name: math.prod(shape) for name, shape in A.column_layout.shapes.items()}
+        values = [(Run(name, 0, sizes[name]), value) for name, value in named.items()]
+        return KroneckerOperator(A.column_layout, identity_blocks(A, values))
+    if not isinstance(blocks, KroneckerOperator):
+        raise InvalidArgument("A list of dampings needs the blocks of a Kronecker operator.")
+    pairs = zip(blocks.parts, blocks.dampings(damping), strict=True)
+    values = [(run, value) for part, value in pairs for run in part.runs]
+    return KroneckerOperator(blocks.layout, identity_blocks(A, values))
 
 
 class CorrectedPart(Restricted):
