@@ -56,10 +56,6 @@ class Factored:
         """(N,) ‖gₙ‖²."""
         return None
 
-    def inner(self, other: "Factored") -> Tensor | None:
-        """The (N, M) inner products with the gradients of other samples."""
-        return None
-
     def project(
         self, outputs: Tensor | None, inputs: Tensor | None, offset: Tensor | None = None
     ) -> "Factored | None":
@@ -82,20 +78,6 @@ class Factored:
     def squared(self, squared_cotangents: Tensor) -> "Factored":
         """gₙ² summed over cotangents, from the sum of their squares, as (s aᵀ)² = s² (a²)ᵀ."""
         raise NotImplementedError
-
-    @property
-    def compact_entries(self) -> int:
-        """The memory that `compact` takes for each sample."""
-        return self.view.entries
-
-    def compact(self, samples: slice) -> "Factored":
-        """Some of the gradients in their smallest form."""
-        count = samples.stop - samples.start
-        rows = self.workspace.like.new_empty(count, self.view.entries)
-        for chunk in self.workspace.chunks(count, self.working_entries):
-            moved = slice(samples.start + chunk.start, samples.start + chunk.stop)
-            rows[chunk] = self.materialize(moved).reshape(rows[chunk].shape)
-        return Dense(self.view, self.workspace, rows)
 
 
 class OnDemand(Factored):
@@ -141,10 +123,6 @@ class Dense(Factored):
 
     def norms(self) -> Tensor:
         return squared_norms(self.rows)
-
-    def inner(self, other: Factored) -> Tensor | None:
-        is_alike = isinstance(other, Dense) and other.view == self.view
-        return self.rows @ other.rows.T if is_alike else None  # type: ignore[attr-defined]
 
 
 class Bias(Dense):

@@ -1,7 +1,7 @@
 """One parameter's per-sample gradients. Its uses are added before anything is squared."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from functools import cached_property
 
 import torch
@@ -36,7 +36,7 @@ class SampleGradient:
         self._moments: dict[str, Tensor] = {}
 
     @cached_property
-    def _parts(self) -> list[Factored]:
+    def parts(self) -> list[Factored]:
         """The uses, joined where they can be."""
         alike: dict[object, list[Factored]] = {}
         for use in self.uses:
@@ -50,7 +50,7 @@ class SampleGradient:
     @cached_property
     def whole(self) -> Factored:
         """All uses as one."""
-        parts, shape, like, count = self._parts, self.shape, self.workspace.like, self.samples
+        parts, shape, like, count = self.parts, self.shape, self.workspace.like, self.samples
         if len(parts) == 1:
             return parts[0]
 
@@ -128,7 +128,7 @@ class SampleGradient:
 
     def _weighted_sum(self, weights: Tensor | None) -> Tensor:
         totals = []
-        for part in self._parts:
+        for part in self.parts:
             if (total := part.sum(weights)) is None:
                 for chunk in self.workspace.chunks(self.samples, part.working_entries):
                     rows = part.materialize(chunk).reshape(-1, part.view.entries)
@@ -148,29 +148,3 @@ class SampleGradient:
             squares += centred.square_().sum(0)
             del centred
         return squares.addcmul_(drift, drift, value=-1 / self.samples).clamp_(min=0)
-
-    def inner(self, other: "SampleGradient") -> Tensor:
-        """The (N, M) inner products with the gradients of other samples."""
-        products = self.whole.inner(other.whole)
-        if products is None:
-            products = self.workspace.like.new_empty(self.samples, other.samples)
-            for columns, right in other._as_rows():  # Outside, as each may take backward passes.
-                for rows, left in self._as_rows():
-                    products[rows, columns] = left @ right.T
-        return products
-
-    def _as_rows(self) -> Iterator[tuple[slice, Tensor]]:
-        entries = math.prod(self.shape)
-        each = max(entries, self.whole.working_entries)
-        for chunk in self.workspace.chunks(self.samples, each, cached=False):
-            yield chunk, self.materialize(chunk).reshape(chunk.stop - chunk.start, entries)
-
-    @property
-    def compact_entries(self) -> int:
-        """The memory that `compact` takes for each sample."""
-        return sum(part.compact_entries for part in self._parts)
-
-    def compact(self, samples: slice) -> "SampleGradient":
-        """Some of the gradients in their smallest form, which holds nothing of the graph."""
-        parts = [part.compact(samples) for part in self._parts]
-        return SampleGradient(self.shape, parts, samples.stop - samples.start)

@@ -84,18 +84,6 @@ class Linear(Factored):
             norms.append((left @ left.mT).mul_(right @ right.mT).sum((1, 2, 3)))
         return torch.cat(norms).clamp_(min=0)
 
-    def inner(self, other: Factored) -> Tensor | None:
-        if not isinstance(other, Linear) or other.view != self.view:
-            return None
-        pairs = self.cotangents.shape[:3].numel() * other.cotangents.shape[:2].numel()
-        is_costly = self._gram_cost * other.cotangents.shape[1] > 1
-        if is_costly or pairs > self.workspace.chunk_entries():
-            return None
-        pattern = "ntgo,msgo->gntms"
-        products = torch.einsum(pattern, self.cotangents, other.cotangents)
-        products *= torch.einsum(pattern, self.inputs[ALL], other.inputs[ALL])
-        return products.sum((0, 2, 4))
-
     def project(
         self, outputs: Tensor | None, inputs: Tensor | None, offset: Tensor | None = None
     ) -> "Linear":
@@ -118,16 +106,6 @@ class Linear(Factored):
             is_copied=True,
         )
         return Linear(self.view, self.workspace, cotangents, inputs)
-
-    @property
-    def compact_entries(self) -> int:
-        return min(self.cotangents[0].numel() + self.inputs.entries_each, self.view.entries)
-
-    def compact(self, samples: slice) -> Factored:
-        if self.compact_entries == self.view.entries:
-            return super().compact(samples)
-        inputs = Inputs.of(self.inputs[samples], self.workspace.like)
-        return Linear(self.view, self.workspace, self.cotangents[samples], inputs)
 
 
 def rotated(rows: Tensor, basis: Tensor | None) -> Tensor:

@@ -94,12 +94,3 @@ class Lookup(Factored):
         uses = [self, *others]
         values = torch.cat([use.cotangents[:, :, 0] for use in uses], 1)
         return Lookup(self.view, self.workspace, values, torch.cat([use.inputs for use in uses], 1))
-
-    @property
-    def compact_entries(self) -> int:
-        return min(self._values[0].numel(), self.view.entries)
-
-    def compact(self, samples: slice) -> Factored:
-        if self.compact_entries == self.view.entries:
-            return super().compact(samples)
-        return Lookup(self.view, self.workspace, self._values[samples], self.inputs[samples])

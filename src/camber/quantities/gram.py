@@ -1,9 +1,13 @@
 """The Gram matrix of the per-sample gradients."""
 
+from collections.abc import Callable, Collection
+
 from torch import Tensor
 
 from camber.base.quantities import SampleGram
-from camber.capture.capture import Gradients
+from camber.capture.capture import Capture, Gradients
+from camber.capture.stacking import Stacker
+from camber.per_sample.pairing import Pairing
 from camber.quantities.job import Job
 from camber.quantities.reducer import Column, Reducer, SumOverRanks, reduces
 from camber.quantities.sources import LossGradient
@@ -13,61 +17,46 @@ from camber.runtime.ranks import Counts
 
 @reduces(SampleGram)
 class GramReducer(Reducer):
-    """Holds as many samples as fit, in factored form, and pairs them with all that follow.
+    """Feeds a `Pairing`, in as many passes over the data as that needs."""
 
-    Further passes do the same for the samples that did not fit.
-    """
-
-    source, streams = LossGradient(), False
+    source = LossGradient()
 
     def __init__(self, quantity: SampleGram, job: Job) -> None:
         super().__init__(quantity, job)
         self._require_fit(job.expected_samples or 0)
-        self._blocks: list[tuple[int, int, Tensor]] = []  # Each has its first row and column.
-        self._held: dict[int, Gradients] = {}  # By the position of their first sample.
-        self._samples = self._held_entries = 0
-        self._next = 0  # The first sample that has not been held yet.
+        self._pairing = Pairing(job.workspace)
+        self._stacker: Stacker | None = None
 
     def _require_fit(self, count: int) -> None:
         self.job.require_fit(f"SampleGram of {count:,} samples", count**2, "Use fewer samples.")
 
-    def update(self, micro_batch: MicroBatch, gradients: Gradients, column: Column) -> None:
-        offset, samples = micro_batch.offset, micro_batch.samples
-        self._samples = max(self._samples, offset + samples)
-        self._require_fit(self._samples)
-        if (
-            offset <= self._next < offset + samples
-            and self._hold(micro_batch, gradients) == samples
-        ):
-            gradients = self._held[offset]
-        for start, held in self._held.items():
-            if shared := [name for name in gradients if name in held]:
-                terms = (held[name].inner(gradients[name]) for name in shared)
-                self._blocks.append((start, offset, sum(terms, next(terms))))
+    def begin(self, micro_batch: MicroBatch, capture: Callable[[], Capture]) -> Collection[str]:
+        self._require_fit(micro_batch.offset + micro_batch.samples)
+        first = self._pairing.skip(micro_batch.samples, 1)
+        if first == micro_batch.samples:
+            return ()
+        self._stacker = Stacker(capture(), 1, first)
+        return self.job.parameters
 
-    def _hold(self, micro_batch: MicroBatch, gradients: Gradients) -> int:
-        """Keeps the next samples that fit, at least one in a pass, and returns how many."""
-        first = self._next - micro_batch.offset
-        each = max(sum(gradient.compact_entries for gradient in gradients.values()), 1)
-        room = self.job.workspace.memory // (2 * self.job.like.element_size()) - self._held_entries
-        count = min(max(room // each, 0 if self._held else 1), micro_batch.samples - first)
-        if count:
-            chosen = slice(first, first + count)
-            self._held[self._next] = {name: g.compact(chosen) for name, g in gradients.items()}
-            self._next, self._held_entries = self._next + count, self._held_entries + count * each
-        return count
+    def update(self, micro_batch: MicroBatch, gradients: Gradients, column: Column) -> None:
+        assert self._stacker is not None
+        self._stacker.add(0, gradients)
+
+    def end(self, micro_batch: MicroBatch) -> None:
+        def again() -> list[Tensor]:
+            return [cotangent for _, cotangent in LossGradient().cotangents(micro_batch)]
+
+        stacker, self._stacker = self._stacker, None
+        for samples, stacks in stacker.pieces(again, is_fed=True) if stacker else ():
+            self._pairing.add(samples, 1, stacks)
+            del stacks  # They must be gone before the next are made.
 
     def merge(self, counts: Counts, sum_over_ranks: SumOverRanks) -> bool:
         super().merge(counts, sum_over_ranks)
-        self._held, self._held_entries = {}, 0
-        left = {"samples": self.job.like.new_tensor(self._samples - self._next)}
-        return not sum_over_ranks(left)["samples"]  # The ranks make their passes together.
+        unfinished = {"ranks": self.job.like.new_tensor(not self._pairing.end_pass())}
+        if is_unfinished := bool(sum_over_ranks(unfinished)["ranks"]):  # Ranks pass together.
+            self._pairing.start_pass()
+        return not is_unfinished
 
     def finalize(self, counts: Counts) -> Tensor:
-        gram = self.job.like.new_zeros(self._samples, self._samples)
-        for row, column, block in self._blocks:
-            rows, columns = slice(row, row + len(block)), slice(column, column + block.shape[1])
-            gram[rows, columns], gram[columns, rows] = block, block.T
-            if column <= row:  # Samples have met themselves, and the two sides round differently.
-                gram[rows, rows] = (gram[rows, rows] + gram[rows, rows].T) / 2
-        return gram.mul_(counts.sample_scale**2)
+        return self._pairing.result().mul_(counts.sample_scale**2)
