@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -127,21 +128,24 @@ class Ownership:
         axes: dict[Node, list[tuple[int, ...]]] = {}
         for node, own in questions:
             axes.setdefault(node, []).append(own)
-        probe = noise_like(loss.output)
+        noise = noise_like(loss.output)
+        probe = noise if loss.shared is None else noise * ~loss.shared
+        probes = (probe * loss.spread(subset) for subset in subsets)
         with self._micro_batch.linearity.paused(), self._batch_norms_row_by_row():
-            for bit, subset in zip(bits.tolist(), subsets, strict=True):
+            # A term of all samples is split by row, so it needs an owner for each row it reaches.
+            for index, own_probe in enumerate(chain(probes, _shared_part(noise, loss.shared))):
 
-                def note(node: Node, cotangent: Tensor | None, bit: int = bit) -> None:
+                def note(node: Node, cotangent: Tensor | None, bit: int = 2**index) -> None:
                     for own in () if cotangent is None else axes[node]:
                         code = codes[node, own]
                         nonzero = rows_first(cotangent.to_dense() != 0, own).reshape(len(code), -1)  # type: ignore[union-attr]
                         code.add_(nonzero.any(1).to(code), alpha=bit)
 
-                visit_cotangents(
-                    loss.output, probe * loss.spread(subset), axes, self._consumers, note
-                )
+                visit_cotangents(loss.output, own_probe, axes, self._consumers, note)
         of_samples = (bits[:, None] * subsets).sum(0)
-        self._probed |= {rows: _decode(code.cpu(), of_samples) for rows, code in codes.items()}
+        self._probed |= {
+            rows: _decode(code.cpu(), of_samples, 2 ** len(subsets)) for rows, code in codes.items()
+        }
         separate = {node for (node, _), found in self._probed.items() if found and found.is_certain}
         self._by_sample = separate | downstream(self._consumers, separate)
 
@@ -159,8 +163,13 @@ class Ownership:
             yield
 
 
-def _decode(codes: Tensor, of_samples: Tensor) -> RowOwners | None:
+def _shared_part(noise: Tensor, shared: Tensor | None) -> list[Tensor]:
+    return [] if shared is None else [noise * shared]
+
+
+def _decode(codes: Tensor, of_samples: Tensor, shared_bit: int) -> RowOwners | None:
     """A row that serves two samples has the bits of both, which is no sample's code."""
+    codes = torch.where(codes > shared_bit, codes - shared_bit, codes)
     known, order = of_samples.sort()
     owner = order[torch.searchsorted(known, codes).clamp_(max=len(known) - 1)]
     is_reached = codes != 0

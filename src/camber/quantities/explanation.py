@@ -8,6 +8,7 @@ from camber.autograd.graph import kind
 from camber.capture.linearity import piecewise_linear
 from camber.capture.routes import Direct, Route, Router
 from camber.objective.losses.base import KnownLoss
+from camber.objective.losses.weighted_sum import WeightedSum
 from camber.objective.objective import Objective
 from camber.runtime.passes import Pass, Passes
 from camber.runtime.plan import Plan
@@ -90,7 +91,7 @@ def explain(objective: Objective) -> Explanation:
     notes = [f"Samples run {micro_batch.samples} at a time."]
     if micro_batch.coupling:
         notes.append(f"They affect each other: {micro_batch.coupling}.")
-    if isinstance(micro_batch.loss, KnownLoss):
+    if isinstance(micro_batch.loss, KnownLoss | WeightedSum):
         notes.append(
             f"An exact GGN quantity takes {micro_batch.loss.column_count():,} backward passes."
         )

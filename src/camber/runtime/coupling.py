@@ -83,6 +83,8 @@ class _Probe:
             return True
         kept = [n for n, source in enumerate(order) if n == source]
         before, after = self._rows(self.original, kept), self._rows(changed, kept)
+        if len(before) != len(after):  # A mask has left no row for one of the model's losses.
+            return True
         if batches.lengths(before) != batches.lengths(after):
             return False
         # Where rows move or shapes change, kernels round differently, and bits show nothing.

@@ -59,7 +59,7 @@ class Evaluator:
         batch = batches.on_device(samples.batch, plan.like.device)
 
         def run_model(attempt: Attempt) -> tuple[Any, Any]:
-            copy, recorder = batches.private_copy(batch), Recorder()
+            copy, recorder = batches.private_copy(batch), Recorder(in_model=True)
             trace = tracer(samples.count or 1) if tracer else None
             if trace is not None:
                 samples.label(copy, trace)
@@ -128,7 +128,8 @@ class Evaluator:
         Args:
             is_proved: Whether the forward pass's trace shows that the samples stay apart.
         """
-        run, outputs = forward.run, forward.run.result[0]
+        run = forward.run
+        outputs = forward.outputs() if self.objective.loss is None else run.result[0]
         loss, has_hooks = self.losses.of_pass(forward)
         trace = forward.trace if is_proved else None
         return MicroBatch(

@@ -100,27 +100,27 @@ class ForwardPass:
 
     def loss_inputs(self) -> list[Tensor]:
         """The tensors that the loss is a function of."""
-        if (source := self.known_losses.source_of(self.run.result[0])) is not None:
-            return [source[0].output, *source[1]]
-        return batches.tensors(self.run.result)
+        inputs = [x for call in self.known_losses.behind(self.run.result[0]) for x in call.inputs]
+        return inputs or batches.tensors(self.run.result)
 
     def count(self) -> int:
         """N."""
-        trace, outputs = self.trace, self._outputs()
+        trace, outputs = self.trace, self.outputs()
         if self.samples.whole is not None:
             return self.samples.count or 1
         is_confirmed = trace is None or any(trace.label(x) is not None for x in outputs)
         return batches.count_with_outputs(self.samples.batch, outputs, is_confirmed=is_confirmed)
 
-    def _outputs(self) -> list[Tensor]:
-        source = self.known_losses.source_of(self.run.result[0])
-        return [source[0].output] if source else batches.tensors(self.run.result[0])
+    def outputs(self) -> list[Tensor]:
+        """What the model hands to its loss."""
+        calls = self.known_losses.behind(self.run.result[0])
+        return [call.inputs[0] for call in calls] or batches.tensors(self.run.result[0])
 
     def mixing(self) -> Mixed | None:
         """Why the trace does not prove that each sample has its own rows in the loss's inputs."""
         trace = self.trace
         assert trace is not None
-        if trace.samples != self.count() or all(trace.label(x) is None for x in self._outputs()):
+        if trace.samples != self.count() or all(trace.label(x) is None for x in self.outputs()):
             return None if self.count() == 1 else Mixed("camber cannot find them among its inputs")
         labels = [(x, trace.label(x)) for x in self.loss_inputs()]
         faults = [

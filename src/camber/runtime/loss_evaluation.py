@@ -9,17 +9,20 @@ from camber.autograd.graph import depends_on
 from camber.autograd.overrides import Overrides
 from camber.base.errors import CamberError
 from camber.objective import batches
-from camber.objective.losses.base import BatchLoss, KnownLoss, folded_owner
+from camber.objective.losses.base import BatchLoss
+from camber.objective.losses.combination import Combination, linear_form
 from camber.objective.losses.general import GeneralLoss
 from camber.objective.losses.given import GivenLoss
 from camber.objective.losses.links import find_link
-from camber.objective.losses.recognition import Recorder, is_bare, trace_rows
+from camber.objective.losses.recognition import LossCall, Recorder, is_bare, trace_rows
 from camber.objective.objective import Objective
 from camber.runtime.forward_pass import ForwardPass
 from camber.runtime.isolation.bounds import bounds_checks
 from camber.runtime.isolation.runner import Attempt, Runner, spare_from_hooks
 from camber.runtime.isolation.state import Changes, Tripwire
 from camber.runtime.plan import Plan
+
+_ROUTER_OPTIONS = ("output_router_logits", "router_aux_loss_coef")
 
 
 def _copy_of_constant(tensor: Tensor) -> Tensor:
@@ -32,35 +35,46 @@ class LossEvaluator:
     def __init__(self, objective: Objective, plan: Plan, runner: Runner) -> None:
         self.objective, self.plan, self.runner = objective, plan, runner
         self._loss_writes = False
+        # Hugging Face's mixtures of experts add a term that balances the load over the batch.
+        config = getattr(objective.model, "config", None)
+        texts = getattr(config, "text_config", None)
+        self.has_router = any(hasattr(c, name) for c in (config, texts) for name in _ROUTER_OPTIONS)
 
     def of_pass(self, forward: ForwardPass) -> tuple[BatchLoss, bool]:
         """The loss of a forward pass, and whether there may be hooks on its graph."""
         run, samples = forward.run, forward.count()
         outputs, target = run.result
         if self.objective.loss is None:
-            return self._own_loss(
-                outputs, samples, forward.known_losses, run.changes
-            ), run.has_hooks
+            return self._own_loss(forward), run.has_hooks
         loss, is_hooked = self.of_outputs(outputs, target, samples, forward.seed, run.changes)
         return loss, run.has_hooks or is_hooked
 
-    def _own_loss(
-        self, value: Tensor, samples: int, recorder: Recorder, changes: Changes
-    ) -> BatchLoss:
-        """The loss that the model returned. If a known loss gave it, its input is the output."""
-        if known := self._closed_form(value, recorder, changes):
-            known.samples, known.owner = samples, folded_owner(known.output, samples)
-            return known
-        loss = GivenLoss(value, samples, recorder.weight())
-        if source := recorder.source_of(value):
-            loss.weigh(source[0].reduction, source[0].weight)
-        return loss
+    def _own_loss(self, forward: ForwardPass) -> BatchLoss:
+        """The loss that the model returned. The inputs of the known losses in it are the output."""
+        run, recorder, samples = forward.run, forward.known_losses, forward.count()
+        value, source = run.result[0], recorder.source_of(run.result[0])
+        calls = recorder.behind(value)
+        for call in calls:
+            call.loss.samples, call.loss.owner = samples, call.owner(samples)
+        if source and self._has_closed_form(source, run.changes):
+            return source.loss
+        given = GivenLoss(value, samples, recorder.weight())
+        if source:
+            given.weigh(source.loss.reduction, source.loss.weight)
+            return given
+        form = linear_form(value, calls, has_hooks=run.has_hooks) if calls else None
+        if form is None or not all(self._has_closed_form(c, run.changes) for c in form.calls):
+            return given
+        # The GGN leaves the rest out, which is right for a router's term and not for any other.
+        is_approximate = self.objective.coupled == "approximate"
+        if form.rest is not None and not (self.has_router or is_approximate):
+            return given
+        return Combination(form, given, splits_rest=is_approximate)
 
-    def _closed_form(self, value: Tensor, recorder: Recorder, changes: Changes) -> KnownLoss | None:
+    def _has_closed_form(self, call: LossCall, changes: Changes) -> bool:
         """It holds if the call's other tensors are constants, and still have their values."""
-        known, others = recorder.source_of(value) or (None, [])
-        is_constant = not any(depends_on(x, self.plan.leaves) for x in others)
-        return known if known and is_constant and not changes.touches(others) else None
+        is_constant = not any(depends_on(x, self.plan.leaves) for x in call.others)
+        return call.is_intact and is_constant and not changes.touches(call.others)
 
     def of_outputs(
         self, outputs: Any, target: Any, samples: int, seed: int, after: Changes
@@ -93,8 +107,9 @@ class LossEvaluator:
         def rerun(output: Tensor, overrides: Overrides) -> None:
             self._call_loss(output, target, seed, after, overrides=overrides)
 
-        known = self._closed_form(value, recorder, changes)
-        if known and isinstance(outputs, Tensor):
+        call = recorder.source_of(value)
+        if call and self._has_closed_form(call, changes) and isinstance(outputs, Tensor):
+            known = call.loss
             is_rearranged, owner = trace_rows(rerun, outputs, known.output, samples)
             if is_rearranged:
                 known.samples, known.owner = samples, owner

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from weakref import WeakSet
@@ -15,6 +16,7 @@ from camber.objective.losses.recognition import is_bare
 from camber.objective.objective import Objective
 from camber.objective.seeds import mix_seed
 from camber.runtime import ranks
+from camber.runtime.combining import Combining, NeedsCounts
 from camber.runtime.coupling import find_coupling
 from camber.runtime.evaluation import Evaluator
 from camber.runtime.forward_pass import Samples
@@ -50,6 +52,7 @@ class Passes:
         self.ranks = Ranks(objective.group, objective.model, plan.like)
         self.weighting = Weighting(self.evaluator)
         self.splitter = Splitter(self.evaluator, self.weighting)
+        self.combining = Combining(self.evaluator, self.splitter)
         self._has_compared_ranks = objective.group is None or is_bare(objective.loss)
 
     def run(
@@ -66,6 +69,11 @@ class Passes:
             vector: An argument that must be the same on all ranks.
         """
         current = Pass(self)
+        if self.objective.loss is None and not self._has_compared_ranks:
+            with self.ranks.failing_together(), self.session():
+                self.combining.count()
+            self.ranks.complete({})  # This raises if another rank has failed.
+            self.combining.add_ranks()
         with self.ranks.failing_together(zeros), self.session():
             sums = work(current)
         counts = replace(current.counts, nonlinear=self.evaluator.runner.linearity.fault)
@@ -110,6 +118,12 @@ class Pass:
 
     def starting_at(self, first: int) -> Generator[MicroBatch, None, None]:
         """Leaves out the batches before `first`. The caller has set `counts` to theirs."""
+        with suppress(NeedsCounts):
+            return (yield from self._read(first))
+        self.passes.combining.count()
+        yield from self._read(first)
+
+    def _read(self, first: int) -> Generator[MicroBatch, None, None]:
         objective, data, is_random = self.objective, self.objective.data, False
         self.passes.weighting.start_pass()
         iterate = partial(
@@ -138,6 +152,7 @@ class Pass:
             micro_batch = self._evaluate(samples.take(part) if len(slices) > 1 else samples, seed)
             micro_batch = replace(micro_batch, batch_index=index, offset=self.counts.samples)
             loss, coupling = micro_batch.loss, micro_batch.coupling
+            self.passes.combining.weigh(micro_batch, is_alone=is_alone and len(slices) == 1)
             if not loss.is_weighed:
                 if not is_checked:
                     weighting.check(micro_batch, None, is_alone=is_alone and len(slices) == 1)

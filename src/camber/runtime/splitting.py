@@ -16,6 +16,7 @@ from camber.autograd.graph import is_custom
 from camber.autograd.tensors import widened
 from camber.base.memory import require_fit
 from camber.objective import batches
+from camber.objective.losses.combination import Combination
 from camber.objective.losses.given import GivenLoss
 from camber.runtime.coupling import batch_statistics
 from camber.runtime.evaluation import Evaluator
@@ -167,7 +168,10 @@ class Splitter:
         for tensor in forward.loss_inputs():
             trace.meet_rows(tensor)
         is_given, obstacle = isinstance(loss, GivenLoss), obstacle_in(self.evaluator, forward)
-        if is_given and loss.output.ndim == 0 and not loss.is_weighed:
+        form = loss.form if isinstance(loss, Combination) else None
+        constants = frozenset([*trace.constants, repr(form and form.coefficients)])
+        is_scalar = is_given and loss.output.ndim == 0 and not loss.is_weighed
+        if is_scalar or (form and form.rest is not None):
             obstacle = "its loss is a scalar that camber cannot take apart"
         elif loss.bypass and forward.run.changes.containers:
             obstacle = "its loss may read what the forward pass has stored"
@@ -177,7 +181,7 @@ class Splitter:
             obstacle = "a hook or a custom backward treats a sample according to the others"
         sample_bytes = (forward.size + loss.output.nbytes) // count
         return _Profile(
-            sample_bytes, obstacle, frozenset(trace.constants), loss.is_weighed or is_given
+            sample_bytes, obstacle, constants, loss.is_weighed or is_given or bool(form)
         )
 
     def _backward_adds_up(self, pair: ForwardPass) -> bool:

@@ -20,6 +20,7 @@ from camber.autograd.vjp import gradients
 from camber.base.errors import CamberError
 from camber.objective import batches
 from camber.objective.batches import Batch
+from camber.objective.losses.combination import Combination
 from camber.objective.losses.general import GeneralLoss
 from camber.objective.losses.given import GivenLoss
 from camber.runtime import ranks
@@ -131,6 +132,10 @@ class Weighting:
             scheme.reduction, self._weight(self._function(micro_batch).whole, scheme, loss.hint)
         )
         loss.is_reduction_known = not self._is_guess or bool(self._coupling(loss))
+        if isinstance(micro_batch.loss, Combination):
+            micro_batch.loss.weigh(loss.reduction, loss.weight)
+            micro_batch.loss.is_reduction_known = loss.is_reduction_known
+            return None
         if loss is not micro_batch.loss:
             return loss.coupling if self._failure else None
         if isinstance(loss, GeneralLoss) and self._failure is None:
@@ -153,7 +158,9 @@ class Weighting:
         Raises if the batch does not add up with the others, unless it `is_alone`.
         """
         loss, samples = _checked(micro_batch), micro_batch.samples
-        if isinstance(loss, GivenLoss) and (loss.output.ndim or is_alone or self.trusted):
+        # On a batch that is alone, a mean and a sum differ only in results that need an output.
+        is_moot = is_alone and loss is micro_batch.loss
+        if isinstance(loss, GivenLoss) and (loss.output.ndim or is_moot or self.trusted):
             return True
         # A loss of zero, as a hinge gives, would fit any scheme.
         function = self._function(

@@ -23,7 +23,7 @@ from camber.base.autocast import without_autocast
 from camber.base.errors import CamberError, warn
 from camber.base.memory import free_bytes
 from camber.compat.backpack.cuts import Cut, Edge, edge_of, find_cut
-from camber.compat.backpack.losses import IncomingGradient, WeightedSum, term_of
+from camber.compat.backpack.losses import ExtendedLosses, IncomingGradient, term_of
 from camber.compat.backpack.recording import COMPUTED, EXTENDED, RECORD, Record, Visit, state_of
 from camber.compat.backpack.rows import row_labels
 from camber.compat.backpack.samples import count_samples, sample_axis, trace_owners
@@ -238,7 +238,7 @@ class BackwardPass:
         return find_cut(self.root, self.graph, self._loss_calls, self.leaves, _NO_LOSS)
 
     @cached_property
-    def loss(self) -> WeightedSum:
+    def loss(self) -> ExtendedLosses:
         """The root, less its penalty, as second-order extensions see it."""
         cut, terms = self.loss_cut, []
         factors = cut.cotangents(cut.edges, create_graph=True)
@@ -252,8 +252,9 @@ class BackwardPass:
             leaves = list(self.parameters.values())
             term = term_of(self._loss_calls[edge], factor, self.samples, leaves)
             term.loss.owner = self._row_owners(term.loss.output)
+            term.loss.owners()
             terms.append(term)
-        return WeightedSum(terms)
+        return ExtendedLosses(terms)
 
     def _row_owners(self, output: Tensor) -> Tensor | None:
         if self.samples == 1 or len(output) == self.samples:

@@ -1,38 +1,25 @@
 """The user's computed loss, in the form that the engine takes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
 from camber.autograd.graph import depends_on
-from camber.autograd.hooks import before_hooks
 from camber.autograd.tensors import agree, rounding
 from camber.base.errors import CamberError
 from camber.compat.backpack.recording import Visit
 from camber.objective import batches
-from camber.objective.losses.base import BatchLoss, BlockLoss, Factors, SignedCotangent
+from camber.objective.losses.base import BlockLoss, Factors, SignedCotangent
 from camber.objective.losses.elementwise import SquaredError
 from camber.objective.losses.general import GeneralLoss
 from camber.objective.losses.given import GivenLoss
 from camber.objective.losses.recognition import Recorder
 from camber.objective.losses.softmax import CrossEntropy
+from camber.objective.losses.weighted_sum import Term, WeightedSum, joined, joined_owners
 from camber.runtime.isolation.runner import Attempt, Runner, spare_from_hooks
-
-
-def joined(tensors: Sequence[Tensor]) -> Tensor:
-    """One tensor as it is, or the entries of several in a row."""
-    return tensors[0] if len(tensors) == 1 else torch.cat([t.flatten() for t in tensors])
-
-
-def _joined_owners(outputs: Sequence[Tensor], owners: Sequence[Tensor]) -> Tensor:
-    if len(outputs) == 1:
-        return owners[0]
-    pairs = zip(outputs, owners, strict=True)
-    return torch.cat([owner.repeat_interleave(output[0].numel()) for output, owner in pairs])
 
 
 class IncomingGradient(GivenLoss):
@@ -46,26 +33,24 @@ class IncomingGradient(GivenLoss):
         self, outputs: list[Tensor], cotangents: list[Tensor], owners: list[Tensor], samples: int
     ) -> None:
         self.output, self._cotangent = joined(outputs), joined(cotangents)
-        self.owner, self.samples = _joined_owners(outputs, owners), samples
+        self.owner, self.samples = joined_owners(outputs, owners), samples
 
     def gradient(self) -> Tensor:
         return self._cotangent
 
 
 @dataclass
-class Term:
+class ExtendedTerm(Term):
     """The call of an extended loss, whose `total` enters the root with a factor.
 
     Attributes:
         has_constant_weights: Whether the output is all that requires grad in its scaled Hessian.
     """
 
-    loss: BlockLoss
-    factor: float
     has_constant_weights: bool
 
 
-def term_of(visit: Visit, cotangent: Tensor, samples: int, leaves: list[Tensor]) -> Term:
+def term_of(visit: Visit, cotangent: Tensor, samples: int, leaves: list[Tensor]) -> ExtendedTerm:
     """Evaluates a recorded loss again, now term by term.
 
     Args:
@@ -102,11 +87,13 @@ def term_of(visit: Visit, cotangent: Tensor, samples: int, leaves: list[Tensor])
         )
     known = recorders[-1].source_of(value)
     if known is not None:
-        loss = known[0]
+        loss = known.loss
         loss.samples = samples
-        is_constant &= isinstance(loss, SquaredError) or not any(t.requires_grad for t in known[1])
+        is_constant &= isinstance(loss, SquaredError) or not any(
+            t.requires_grad for t in known.others
+        )
         divisor = (loss.reduction == "mean" and loss.weight) or 1
-        return Term(loss, float(cotangent) / divisor, is_constant)
+        return ExtendedTerm(loss, float(cotangent) / divisor, is_constant)
 
     def evaluate(outputs: Any, target: None) -> tuple[Tensor, None]:
         return (run_loss(outputs) * cotangent).sum(), None
@@ -120,75 +107,19 @@ def term_of(visit: Visit, cotangent: Tensor, samples: int, leaves: list[Tensor])
             f"{label} compares or normalises across the samples, so its curvature cannot be split "
             "by sample. Use the products of camber.GGN or camber.Hessian."
         )
-    return Term(general, 1, False)
+    return ExtendedTerm(general, 1, False)
 
 
-class WeightedSum(BatchLoss):
+class ExtendedLosses(WeightedSum):
     """The calls of extended losses, with every factor inside: a sum over the samples."""
 
-    def __init__(self, parts: list[Term]) -> None:
-        self.parts, self.samples = parts, parts[0].loss.samples
-        outputs = [term.loss.output for term in parts]
-        self.output = joined(outputs)
-        self.owner = _joined_owners(outputs, [term.loss.owners() for term in parts])
-
-    def gradient(self) -> Tensor:
-        return joined([term.factor * term.loss.gradient() for term in self.parts])
-
-    def start(self, *, differentiable: bool = False) -> tuple[Tensor, Tensor]:
-        derivatives = []
-        for term in self.parts:
-            root, gradient = term.loss.start(differentiable=differentiable)
-            if root is not term.loss.output:
-                gradient = _loss_gradient(term.loss, root)
-            derivatives.append(term.factor * gradient)
-        return self.output, joined(derivatives)
-
-    def sample_totals(self) -> Tensor:
-        return torch.stack([t.factor * t.loss.sample_totals() for t in self.parts]).sum(0)
-
-    def _split(self, tensor: Tensor) -> Iterator[tuple[Term, Tensor]]:
-        pieces = tensor.flatten().split([term.loss.output.numel() for term in self.parts])
-        for term, piece in zip(self.parts, pieces, strict=True):
-            yield term, piece.view(term.loss.output.shape)
-
-    def hessian_times(self, tangent: Tensor) -> Tensor:
-        return joined([t.factor * t.loss.hessian_times(part) for t, part in self._split(tangent)])
-
-    def sum_by_term(self, entries: Tensor) -> Tensor:
-        return joined([t.loss.sum_by_term(x).expand_as(x) for t, x in self._split(entries)])
-
-    def columns(
-        self, of_loss: Callable[[BlockLoss], Iterator[SignedCotangent]]
-    ) -> Iterator[SignedCotangent]:
-        """Each loss's own columns in turn, scaled, with zeros at the other outputs."""
-        for term in self.parts:
-            for sign, column in of_loss(term.loss):
-                scaled = column * abs(term.factor) ** 0.5
-                parts = [
-                    scaled if other is term else torch.zeros_like(other.loss.output)
-                    for other in self.parts
-                ]
-                yield (sign if term.factor >= 0 else -sign), joined(parts)
-
-    def sqrt_hessian(self) -> Iterator[SignedCotangent]:
-        return self.columns(lambda loss: loss.sqrt_hessian())
-
-    def column_count(self) -> int:
-        return sum(term.loss.column_count() for term in self.parts)
+    parts: Sequence[ExtendedTerm]
 
     def sampled_sqrt_hessian(
         self, count: int, generator: torch.Generator
     ) -> Iterator[SignedCotangent]:
+        """Each call has `count` columns of its own."""
         return self.columns(lambda loss: loss.sampled_sqrt_hessian(count, generator))
-
-
-def _loss_gradient(loss: BlockLoss, total: Tensor) -> Tensor:
-    """∂total/∂output, with a graph."""
-    if isinstance(loss, GeneralLoss):  # Its graph starts at separate outputs, not the joined one.
-        total = loss.evaluate(*loss.arguments_at(loss.output))[0]
-    gradient = before_hooks(total, [get_gradient_edge(loss.output)], create_graph=True)[0]
-    return torch.zeros_like(loss.output) if gradient is None else gradient
 
 
 def roots_by_output(loss: BlockLoss) -> Iterator[SignedCotangent]:

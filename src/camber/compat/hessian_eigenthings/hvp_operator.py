@@ -183,7 +183,7 @@ class HVPOperator(Operator):
 
     def _weight(self, recorder: Recorder) -> float:
         """What the last batch's loss has divided by if it is a mean, and otherwise one."""
-        losses = [loss for _, loss, _ in recorder.calls]
+        losses = [call.loss for call in recorder.calls]
         if (losses and all(loss.reduction == "sum" for loss in losses)) or not self._is_mean():
             return 1
         return sum(loss.weight for loss in losses) if losses else self._drawn or 1

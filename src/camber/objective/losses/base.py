@@ -31,6 +31,7 @@ class BatchLoss(ABC):
         terms: How many terms count.
         samples: N.
         owner: (R,) the sample of each row of `output`, or `None` if rows are not one sample's.
+        shared: Marks the entries of `output` that are a sample's share of a term of all samples.
         bypass: Whether parameters reach `total` other than through `output`.
         coupling: Why the samples affect each other through this loss, if they do.
         is_reduction_known: Whether `reduction` was given or shown. If not, it is "mean".
@@ -44,6 +45,7 @@ class BatchLoss(ABC):
     reduction: str
     samples: int
     owner: Tensor | None = None
+    shared: Tensor | None = None
     bypass = False
     coupling: str | None = None
     is_reduction_known = True

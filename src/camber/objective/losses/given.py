@@ -13,10 +13,10 @@ from camber.objective.losses.base import BatchLoss, SignedCotangent, folded_owne
 
 def refuse_curvature() -> NoReturn:
     raise CamberError(
-        "There is no output at which to split the GGN. With loss=None, the loss must be the result "
-        "of one cross-entropy or squared error, and no loss may itself differentiate the model. "
-        "Have `forward` return (output, target), with any derivative in the output, and pass the "
-        "loss as `loss`. Or use the Hessian."
+        "There is no output at which to split the GGN. With loss=None, the loss must be a linear "
+        "combination of cross-entropies and squared errors, and no loss may itself differentiate "
+        "the model. Have `forward` return (output, target), with any derivative in the output, and "
+        "pass the loss as `loss`. Or use the Hessian."
     )
 
 
@@ -51,8 +51,9 @@ class GivenLoss(BatchLoss):
     def owners(self) -> Tensor:
         if self.owner is None:
             raise CamberError(
-                "The loss is a scalar with no output before it, so nothing can be computed per "
-                "sample. Have `forward` return one value for each sample, or an output for `loss`."
+                "The loss is a scalar with no output before it, as it is no linear combination of "
+                "cross-entropies and squared errors. So nothing can be computed per sample. Have "
+                "`forward` return one value for each sample, or an output for `loss`."
             )
         return self.owner
 

@@ -4,11 +4,12 @@ import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.weak import WeakIdKeyDictionary
 
 from camber.autograd.graph import COPIES, REARRANGEMENTS, RESHAPES, kind
 from camber.autograd.hooks import has_node_hook
@@ -46,27 +47,71 @@ def is_bare(loss: Any) -> bool:
     return type(loss) in known and not forward_hooks(loss)
 
 
+class LossCall(NamedTuple):
+    """One call of a known loss.
+
+    Attributes:
+        value: What the user's code got.
+        others: The target, and any tensors of weights.
+        anchor: The value, in a tensor that the user's code cannot write to.
+        picked: A tensor and a mask, if the input is `tensor[mask]`.
+        versions: Those of the input and the others, at the time of the call.
+    """
+
+    value: Tensor
+    loss: KnownLoss
+    others: list[Tensor]
+    anchor: Tensor
+    picked: tuple[Tensor, Tensor] | None
+    versions: list[int]
+
+    @property
+    def is_intact(self) -> bool:
+        return versions([self.loss.output, *self.others]) == self.versions
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        """The output, and the other tensors whose rows go with its rows."""
+        return list(self.picked or (self.loss.output, *self.others))
+
+    def owner(self, samples: int) -> Tensor | None:
+        """The sample of each row of the input, if the output has its rows sample by sample."""
+        owner = folded_owner(self.inputs[0], samples)
+        if owner is None or self.picked is None:
+            return owner
+        return owner[self.picked[1].nonzero()[:, 0].to(owner.device)]
+
+
 class Recorder(Overriding):
     """Evaluates known losses term by term, and notes each call.
 
+    Args:
+        in_model: Whether the model computes the loss, and so may combine calls or pick rows.
+
     Attributes:
-        calls: The value that the user's code got, the loss, and the call's other tensors.
         called: Every function that was called while it was active as a context.
         only_rearranged: Whether those but known losses computed nothing, and kept all rows.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, in_model: bool = False) -> None:
         super().__init__({})
+        self._in_model, self._picked = in_model, WeakIdKeyDictionary()
         self._differentiated: list[Any] = []
-        self.calls: list[tuple[Tensor, KnownLoss, list[Tensor]]] = []
+        self.calls: list[LossCall] = []
         self.called: set[Any] = set()
         self.only_rearranged = True
         self._counts: set[float] = set()
-        self._versions: dict[int, list[int]] = {}
 
     def overrides(self) -> Overrides:
         """For recording the known losses alone, without entering it as a context."""
-        return {function: partial(self._call, function) for function in KNOWN}
+        table: Overrides = {function: partial(self._call, function) for function in KNOWN}
+        return table | ({Tensor.__getitem__: self._pick} if self._in_model else {})
+
+    def _pick(self, tensor: Tensor, index: Any) -> Tensor:
+        result = tensor[index]
+        if isinstance(index, Tensor) and index.dtype == torch.bool and index.ndim:
+            self._picked[result] = tensor, index
+        return result
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self.called.add(function)
@@ -103,21 +148,32 @@ class Recorder(Overriding):
         loss.reduction = reduction
         value = loss.total / (loss.weight or 1) if reduction == "mean" else loss.total.clone()
         others = [item for item in (target, *given.values()) if isinstance(item, Tensor)]
-        self.calls.append((value, loss, others))
-        self._versions[id(value)] = versions([value, input, *others])
+        anchor = value
+        if self._in_model:
+            # The graph must show how the value is used, also where no parameter is behind it.
+            anchor = value if value.requires_grad else value.requires_grad_().clone()
+            value = anchor.clone()
+        picked = None if any(versions([input])) else self._picked.get(input)
+        self.calls.append(LossCall(value, loss, others, anchor, picked, versions([input, *others])))
         return value
 
-    def source_of(self, value: Any) -> tuple[KnownLoss, list[Tensor]] | None:
+    def source_of(self, value: Any) -> LossCall | None:
         """The call that returned `value`, unless its tensors were hooked or written to since."""
-        found = next((call[1:] for call in self.calls if call[0] is value), None)
-        if not found or self._versions[id(value)] != versions([value, found[0].output, *found[1]]):
+        found = next((call for call in self.calls if call.value is value), None)
+        if not found or not found.is_intact or any(versions([value])):
             return None
         is_hooked = gradient_hooks(value) or (value.grad_fn and has_node_hook(value.grad_fn))
         return None if is_hooked else found
 
+    def behind(self, value: Any) -> list[LossCall]:
+        """The calls that a model's loss may be made of."""
+        if source := self.source_of(value):
+            return [source]
+        return self.calls if isinstance(value, Tensor) and not value.ndim else []
+
     def weight(self) -> float | None:
         """What the recorded means divide by, if there are some and they agree."""
-        weights = {loss.weight for _, loss, _ in self.calls if loss.reduction == "mean"}
+        weights = {call.loss.weight for call in self.calls if call.loss.reduction == "mean"}
         weights |= self._counts
         return weights.pop() if len(weights) == 1 else None
 

@@ -16,7 +16,7 @@ from camber.compat.backpack.extensions.backprop_extension import (
     Conclusion,
     reduced,
 )
-from camber.compat.backpack.losses import WeightedSum, count_by_output, roots_by_output
+from camber.compat.backpack.losses import ExtendedLosses, count_by_output, roots_by_output
 from camber.objective.losses.base import SignedCotangent
 from camber.per_sample.inputs import ALL
 from camber.quantities.gauss_newton import require_convex
@@ -30,11 +30,11 @@ from camber.runtime.ranks import Counts
 @dataclass(frozen=True)
 class _RootsByOutput(Source):
     def cotangents(self, micro_batch: MicroBatch) -> Iterator[SignedCotangent]:
-        assert isinstance(micro_batch.loss, WeightedSum)
+        assert isinstance(micro_batch.loss, ExtendedLosses)
         return micro_batch.loss.columns(roots_by_output)
 
     def count(self, micro_batch: MicroBatch) -> int:
-        assert isinstance(micro_batch.loss, WeightedSum)
+        assert isinstance(micro_batch.loss, ExtendedLosses)
         return sum(count_by_output(term.loss) for term in micro_batch.loss.parts)
 
 
@@ -51,7 +51,7 @@ class _ColumnReducer(Reducer):
         self.indices = indices
 
     def begin(self, micro_batch: MicroBatch, capture: Callable[[], Capture]) -> Collection[str]:
-        assert isinstance(micro_batch.loss, WeightedSum)
+        assert isinstance(micro_batch.loss, ExtendedLosses)
         job, draws = self.job, self.quantity.samples
         count = (
             draws * len(micro_batch.loss.parts)
