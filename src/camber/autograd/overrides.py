@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from camber.autograd import decompositions
+from camber.autograd.grouped import grouped_product
 
 Overrides = dict[Callable[..., Any], Callable[..., Any]]
 """Maps a function to the one that is called in its place."""
@@ -70,6 +71,7 @@ _FIRST_ORDER: Overrides = {
     F.ctc_loss: decompositions.ctc_loss,
     F.multi_margin_loss: decompositions.multi_margin_loss,
     torch._weight_norm: decompositions.weight_norm,
+    torch._grouped_mm: partial(grouped_product, torch._grouped_mm),
     **_everywhere("as_strided_scatter", decompositions.as_strided_scatter),
     **dict.fromkeys([torch.tensor_split, Tensor.tensor_split], _tensor_split),
     **{
@@ -108,6 +110,9 @@ def for_order(order: int, faster: Overrides | None = None) -> Overrides:
         table = dict(_ANY_ORDER)
     else:
         table = (_SECOND_ORDER if order == 2 else _FIRST_ORDER) | (faster or {})
+    # Where a GPU lacks that kernel, Hugging Face has its own, which has no second derivative.
+    if fallback := getattr(torch.ops.transformers, "grouped_mm_fallback", None):
+        table[fallback] = partial(grouped_product, fallback)
     for convolve in CONVOLUTIONS:
         table[convolve] = partial(decompositions.convolution, table.get(convolve, convolve))
     return table

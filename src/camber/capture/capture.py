@@ -168,7 +168,8 @@ class Capture:
         axes = step.use.row_axes
         rows = rows_first(shared.materialize(ALL), axes, 1)
         rows = rows.reshape(len(rows), -1, *rows.shape[1 + len(axes) :])
-        return step.use.factor(rows, Sorter(None, len(rows), self.workspace, self._allowance, None))
+        sorter = Sorter(None, len(rows), self.workspace, self._allowance, step.anchor)
+        return step.use.factor(rows, sorter)
 
     def _by_backward_passes(self, cotangent: Tensor, names: list[str]) -> dict[str, Factored]:
         """The slow path: a backward pass for each sample. Small results share those passes."""

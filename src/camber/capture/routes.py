@@ -58,6 +58,7 @@ class Through:
     view: StridedView
     use: Use | None
     onward: "Route"
+    anchor: int | None
 
 
 Route = list[Direct | Through]
@@ -120,8 +121,13 @@ class Router:
                 raise _NoRoute(f"a hook may change the gradients of {kind(node)}")
             used = {index for _, _, index in self.consumers.get(node, ())} or {0}
             replayed = views.replay(node, operand, used)
-            for index, view in replayed.items():
-                route += self._follow(node, index, view, depth)
+            try:
+                for index, view in replayed.items():
+                    route += self._follow(node, index, view, depth)
+            except _NoRoute as reason:
+                if kind(node) != "Expand" or "hook" in str(reason):
+                    raise
+                replayed = {}  # A class token that is expanded to a batch of one sample.
             if not replayed:
                 route += self._enter(node, position, operand, used, depth)
         return route
@@ -134,6 +140,7 @@ class Router:
         use = rule(node, operand) if rule and used == {0} else None
         if (reached := self._gates_of_bias(node, position) or node) is not node:
             use = Broadcast("shift", reached, operand)
+        anchor = self._map_before(node, position, use) if use and kind(node) == "Add" else reached
         if use is not None:
             rows = reached, use.row_axes
             if not (row_count(rows) and operand.numel()):
@@ -142,7 +149,6 @@ class Router:
                 self._is_settled = False
                 return []
             if (owners := self._ownership.owners(rows)) is not None:
-                anchor = self._map_before(node, position, use) if kind(node) == "Add" else reached
                 return [Direct(reached, use, owners, self._numbers.get(anchor))]
         cause = f"{kind(node)} " + ("has no rule for it" if use is None else "mixes the samples")
         is_simple = len(outputs(node)) == 1 and not is_custom(node)
@@ -152,8 +158,9 @@ class Router:
             onward = self._follow(node, 0, stand_in(output_shape(node)), depth + 1)
         except _NoRoute as reason:
             raise (reason if "hook" in str(reason) else _NoRoute(cause)) from None
-        factored = use if use is not None and use.keeps_factors else None
-        return [Through(node, position, StridedView.of(operand), factored, onward)]
+        factored = use if use is not None and use.keeps_factors and reached is node else None
+        view = StridedView.of(operand)
+        return [Through(node, position, view, factored, onward, self._numbers.get(anchor))]
 
     def _gates_of_bias(self, node: Node, position: int) -> Node | None:
         """The product that a fused recurrent cell adds this bias to. They share a cotangent."""

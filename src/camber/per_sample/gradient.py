@@ -1,5 +1,6 @@
 """One parameter's per-sample gradients. Its uses are added before anything is squared."""
 
+import copy
 import math
 from collections.abc import Collection
 from functools import cached_property
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from camber.per_sample.factored import Factored, OnDemand
 from camber.per_sample.sums import squared_norms, summed_rows, summed_squares
-from camber.per_sample.views import StridedView
+from camber.per_sample.views import StridedView, are_disjoint, assembled
 
 SUM, SQUARES, NORMS = "sum", "squares", "norms"
 
@@ -62,7 +63,9 @@ class SampleGradient:
             return total
 
         scratch = max(part.working_entries for part in parts)
-        return OnDemand(StridedView.whole(shape), self.workspace, added, scratch)
+        whole = OnDemand(StridedView.whole(shape), self.workspace, added, scratch)
+        is_sliced = are_disjoint([part.view for part in parts])
+        return _Slices(whole, parts, count, self._wanted) if is_sliced else whole
 
     def chunks(self) -> list[slice]:
         """Slices of the samples in which to materialise the gradients."""
@@ -135,8 +138,8 @@ class SampleGradient:
                     rows = rows if weights is None else rows.mul_(weights[chunk, None])
                     total = summed_rows(rows, total)
             assert total is not None
-            totals.append(part.view.expand(total, self.shape))
-        return sum(totals[1:], totals[0])
+            totals.append((part.view, total))
+        return assembled(totals, self.shape)
 
     def centred_squares(self) -> Tensor:
         """Σₙ (gₙ − ḡ)² from the centred gradients, where nothing cancels."""
@@ -148,3 +151,24 @@ class SampleGradient:
             squares += centred.square_().sum(0)
             del centred
         return squares.addcmul_(drift, drift, value=-1 / self.samples).clamp_(min=0)
+
+
+class _Slices(OnDemand):
+    """Uses that share no entry, as the experts of a mixture do. Each is reduced on its own."""
+
+    def __init__(
+        self, whole: OnDemand, parts: list[Factored], samples: int, wanted: Collection[str]
+    ) -> None:
+        scratch = whole.working_entries - whole.view.entries
+        super().__init__(whole.view, whole.workspace, whole.materialize, scratch)
+        self._slices = []
+        for part in parts:
+            own = copy.copy(part)
+            own.view = StridedView.whole(part.view.size)
+            self._slices.append((part.view, SampleGradient(own.view.size, [own], samples, wanted)))
+
+    def squares(self) -> Tensor:
+        return assembled([(view, own.squares()) for view, own in self._slices], self.view.size)
+
+    def norms(self) -> Tensor:
+        return torch.stack([own.norms() for _, own in self._slices]).sum(0)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -69,6 +70,23 @@ class StridedView(NamedTuple):
         whole = values.new_zeros(lead + shape)
         self.within(whole, leading).copy_(values)
         return whole
+
+
+def are_disjoint(views: Sequence[StridedView]) -> bool:
+    """Whether they are slices that do not overlap."""
+    pairs = pairwise(sorted(views, key=lambda view: view.offset))
+    are_apart = all(one.offset + one.entries <= other.offset for one, other in pairs)
+    return are_apart and all(view.is_slice for view in views)
+
+
+def assembled(parts: Sequence[tuple[StridedView, Tensor]], shape: tuple[int, ...]) -> Tensor:
+    """The sum of some views' values, as a tensor of the whole `shape`."""
+    if len(parts) == 1:
+        return parts[0][0].expand(parts[0][1], shape)
+    whole = parts[0][1].new_zeros(shape)
+    for view, values in parts:
+        view.within(whole).add_(values.reshape(view.size))
+    return whole
 
 
 @lru_cache(maxsize=4096)

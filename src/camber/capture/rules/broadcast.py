@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from camber.autograd.graph import BATCH_NORMS, Node, kind, output_shape, saved
+from camber.autograd.graph import BATCH_NORMS, Node, kind, output_shape, outputs, saved
 from camber.autograd.tensors import widened
 from camber.capture.ownership import rows_first
 from camber.capture.rules.base import RULES, Sorter, Use
+from camber.capture.rules.lookup import TableRows
 from camber.per_sample.factored import Bias, Dense, Factored
 from camber.per_sample.views import StridedView
 
@@ -33,6 +34,7 @@ class Broadcast(Use):
         self._shape, self._view = output_shape(node), StridedView.of(operand.squeeze())
         sizes = (1,) * (len(self._shape) - operand.ndim) + tuple(operand.shape)
         self.row_axes = tuple(axis for axis, size in enumerate(sizes) if size == 1)
+        self.keeps_factors = label == "shift"
 
     def factor(self, cotangent: Tensor, sort: Sorter) -> Factored:
         derivative = 1 if self._derivative is None else self._derivative(self._node)
@@ -50,11 +52,20 @@ class Broadcast(Use):
         return Dense(self._view, sort.workspace, total if derivative == 1 else total * derivative)
 
 
-def _shift(node: Node, operand: Tensor, derivative: Derivative | None = None) -> Use | None:
-    # A repeat is a broadcast only along axes of size one.
-    sizes = zip(operand.shape[::-1], output_shape(node)[::-1], strict=False)
-    fits = all(own in (1, repeated) for own, repeated in sizes)
-    return Broadcast("shift", node, operand, derivative) if fits else None
+def _shift(node: Node, operand: Tensor, derivative: Derivative | None = None) -> Use:
+    return Broadcast("shift", node, operand, derivative)
+
+
+def _repeat(node: Node, operand: Tensor) -> Use | None:
+    """A broadcast along axes of size one, or else a lookup of each row in turn."""
+    shape = output_shape(node)
+    if all(own in (1, size) for own, size in zip(operand.shape[::-1], shape[::-1], strict=False)):
+        return _shift(node, operand)
+    if operand.shape[1:] != shape[1:] or not operand.numel():
+        return None
+    use = TableRows(operand, torch.arange(shape[0], device=outputs(node)[0].device))
+    use.label = "repeat"
+    return use
 
 
 def _scale(derivative: Derivative, node: Node, operand: Tensor) -> Use:
@@ -124,7 +135,8 @@ def _quotient(derivative: Derivative, node: Node, operand: Tensor) -> Use | None
 
 RULES.update(
     {
-        **dict.fromkeys([("Add", 0), ("Sub", 0), ("Expand", 0), ("Repeat", 0)], _shift),
+        **dict.fromkeys([("Add", 0), ("Sub", 0), ("Expand", 0)], _shift),
+        ("Repeat", 0): _repeat,
         ("Add", 1): partial(_shift, derivative=lambda node: saved(node, "alpha")),
         ("Sub", 1): partial(_shift, derivative=lambda node: -saved(node, "alpha")),
         ("Addmm", 0): partial(_shift, derivative=lambda node: saved(node, "beta")),

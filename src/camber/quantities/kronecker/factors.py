@@ -31,11 +31,13 @@ class _Rows:
 
     Attributes:
         valid: (N, T) which rows the weight acts on, or `None` for all.
-        reached: (N, T) which rows have had a nonzero cotangent, if the batch has padding.
+        is_routed: Whether they are the tokens of one expert, which no mask describes.
+        reached: (N, T) which rows have had a nonzero cotangent, if some may not count.
     """
 
     inputs: Any
     valid: Tensor | None
+    is_routed: bool
     reached: Tensor | None = None
 
     def counted(self, masks: list[Tensor]) -> Tensor | None:
@@ -45,6 +47,8 @@ class _Rows:
         has sliced the sequence or added a token, no mask fits, and the second test alone decides.
         """
         reached = self.reached
+        if self.is_routed:
+            return reached
         if reached is None or reached.shape[1] == 1:
             return self.valid
         mask = next((mask for mask in masks if mask.shape == reached.shape), None)
@@ -121,9 +125,12 @@ class FactorReducer(Reducer):
                 self._note_rows(site, uses, has_padding=bool(micro_batch.notes))
 
     def _note_rows(self, site: Site, uses: list[Factored], *, has_padding: bool) -> None:
-        noted = self._rows.setdefault(site, [_Rows(use.inputs, use.valid) for use in uses])
-        for rows, use in zip(noted, uses, strict=True) if has_padding else ():
-            reached = use.cotangents.flatten(2).any(2)
+        parameter = self.job.parameters[site.name]
+        is_routed = parameter.ndim == 3 and site.view.entries < parameter.numel()
+        noted = self._rows.setdefault(site, [_Rows(u.inputs, u.valid, is_routed) for u in uses])
+        for rows, use in zip(noted, uses, strict=True) if has_padding or is_routed else ():
+            # Several cotangents may come together, each with its own copy of the samples.
+            reached = use.cotangents.flatten(2).any(2).view(-1, *rows.inputs.shape[:2]).any(0)
             rows.reached = reached if rows.reached is None else reached | rows.reached
 
     def _add_plain(self, name: str, gradient: SampleGradient) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection
-from itertools import combinations
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -102,8 +102,8 @@ def find_sites(gradients: Gradients) -> dict[Site, list[Factored]]:
 
 def compatible(sites: Collection[Site]) -> bool:
     """Whether any two sites of a parameter are disjoint, or the same matrix up to a transpose."""
-    for one, other in combinations(sites, 2):
-        apart = one.run.stop <= other.run.start or other.run.stop <= one.run.start
+    for one, other in pairwise(sorted(sites, key=lambda site: site.view.offset)):
+        apart = one.run.stop <= other.run.start
         alike = one.view == other.view or (one.run == other.run and one.is_transpose_of(other))
         if not (apart or (alike and "bias" not in (one.role, other.role))):
             return False
