@@ -263,7 +263,7 @@ def test_a_product_refuses_changed_parameters():
     with backpack(ext.HMP()):
         model(X).square().sum().backward()
     torch.optim.SGD(model.parameters(), 0.1).step()
-    with pytest.raises(CamberError, match="changed"):
+    with pytest.raises(CamberError, match="written to since"):
         model[0].bias.hmp(X)
 
 
