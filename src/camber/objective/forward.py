@@ -8,14 +8,16 @@ from torch.distributions import Distribution
 
 from camber.base.errors import CamberError
 from camber.objective.batches import Batch, is_graph
+from camber.objective.distributions import Parametrized
 from camber.objective.losses.causal import CausalLMLoss, require_shifted_labels
+from camber.objective.losses.fisher import FisherLoss
 
 
 def is_encoder_decoder(model: nn.Module) -> bool:
     return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
 
 
-def _logits(output: Any) -> Any:
+def logits_of(output: Any) -> Any:
     logits = getattr(output, "logits", None)
     return logits if isinstance(logits, Tensor) and not isinstance(output, Distribution) else output
 
@@ -39,7 +41,7 @@ def _default_forward(model: nn.Module, loss: Any, batch: Batch) -> tuple[Any, An
     )
 
 
-def _default_loss(model: nn.Module, batch: Batch) -> Any:
+def call_model(model: nn.Module, batch: Batch) -> Any:
     if isinstance(batch, Mapping):
         result = model(**batch)
     else:
@@ -47,16 +49,29 @@ def _default_loss(model: nn.Module, batch: Batch) -> Any:
     return result
 
 
+def _with_optional_target(model: nn.Module, forward: Any, batch: Batch) -> tuple[Any, Any]:
+    if forward is not None:
+        result = forward(model, batch)
+        return result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+    if isinstance(batch, Tensor) or (isinstance(batch, tuple | list) and len(batch) == 1):
+        return logits_of(call_model(model, batch)), None
+    output, target = _default_forward(model, None, batch)
+    return logits_of(output), target
+
+
 def run_forward(
     model: nn.Module, loss: Any, forward: Callable[[Any, Any], Any] | None, batch: Batch
 ) -> tuple[Any, Any]:
     """The output and the target; or, without a `loss`, the loss's value and `None`."""
     if loss is None:
-        value = (forward or _default_loss)(model, batch)
+        value = (forward or call_model)(model, batch)
         is_named = isinstance(value, Mapping) and "loss" in value
         value = value["loss"] if is_named else getattr(value, "loss", value)
         is_pair = isinstance(value, tuple) and len(value) == 2 and value[1] is None
         return value if is_pair else (value, None)
+    if isinstance(loss, FisherLoss):
+        output, target = _with_optional_target(model, forward, batch)
+        return loss.taken_apart(output), target
     result = forward(model, batch) if forward else _default_forward(model, loss, batch)
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise CamberError(
@@ -67,7 +82,9 @@ def run_forward(
     if takes_tensor and result[1] is None:
         raise CamberError("The batch has no target. A mapping holds it under the key `labels`.")
     output, target = result
-    logits = _logits(output) if takes_tensor or forward is None else output
+    if isinstance(output, Distribution):
+        return Parametrized.of(output), target
+    logits = logits_of(output) if takes_tensor or forward is None else output
     if logits is not output and isinstance(loss, nn.CrossEntropyLoss) and _by_token(logits, target):
         return logits.flatten(0, 1), target.flatten()
     return logits, target

@@ -9,8 +9,10 @@ from camber.autograd.graph import depends_on
 from camber.autograd.overrides import Overrides
 from camber.base.errors import CamberError
 from camber.objective import batches
+from camber.objective.distributions import as_given
 from camber.objective.losses.base import BatchLoss
 from camber.objective.losses.combination import Combination, linear_form
+from camber.objective.losses.fisher import FisherLoss
 from camber.objective.losses.general import GeneralLoss
 from camber.objective.losses.given import GivenLoss
 from camber.objective.losses.links import find_link
@@ -80,6 +82,8 @@ class LossEvaluator:
         self, outputs: Any, target: Any, samples: int, seed: int, after: Changes
     ) -> tuple[BatchLoss, bool]:
         """The loss of an output, and whether its code may have put hooks on the graph."""
+        if isinstance(self.objective.loss, FisherLoss):
+            return self.objective.loss.of_batch(outputs, samples, self.plan.leaves), False
         if (
             isinstance(outputs, Tensor)
             and outputs.is_floating_point()
@@ -150,7 +154,7 @@ class LossEvaluator:
             attempt.overrides |= overrides or {}
             recorders.append(Recorder())
             with nullcontext() if overrides else recorders[-1]:
-                return loss(*given)
+                return loss(as_given(given[0]), given[1])
 
         if is_bare(loss) and not overrides:
             with recorders[-1]:
