@@ -9,6 +9,7 @@ from torch import Tensor
 
 from camber.autograd.second_order import Tensors
 from camber.base.errors import require_choice, require_count
+from camber.curvature.dense import summed_ggn
 from camber.curvature.jacobian import Linearization
 from camber.curvature.operator import CurvatureOperator, Product
 from camber.objective.losses.base import BatchLoss
@@ -75,6 +76,15 @@ class GGN(CurvatureOperator):
         require_count("samples", samples, optional=True)
         middle = _exact if samples is None else partial(_sampled, samples)
         super().__init__(objective, partial(_prepare, middle), ordered=samples is not None)
+        self._is_exact = samples is None
+
+    def _dense(self) -> Tensor | None:
+        if not self._is_exact or self.row_layout != self.column_layout:
+            return None
+        self @ self._graphs.passes.plan.like.new_zeros(self.shape[1])  # This checks and counts.
+        summed = summed_ggn(self._graphs.passes, self.row_layout)
+        scale = self._fixed_scale or self._scale(self._graphs.counts)
+        return None if summed is None else summed.mul_(scale)
 
 
 def _empirical(per: str, coupled: str, micro_batch: MicroBatch) -> Middle:

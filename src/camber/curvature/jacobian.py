@@ -11,7 +11,9 @@ from camber.autograd.second_order import GradientGraph, Tensors
 from camber.autograd.tensors import noise_like
 from camber.autograd.trusted import untrusted
 from camber.autograd.vjp import vjp
+from camber.curvature.dense import jacobian_product
 from camber.curvature.operator import Graphs, ObjectiveOperator, RunningSum, by_name
+from camber.linalg.operator import Operator
 from camber.objective.losses.general import as_one_tensor, floating_tensors
 from camber.objective.objective import Objective
 from camber.runtime.derivative_checks import DerivativeChecks
@@ -72,6 +74,14 @@ class Jacobian(ObjectiveOperator):
         super().__init__(
             graphs, (sum(sizes), self._layout.size), symmetric=False, columns=self._layout
         )
+
+    def _dense_times_transposed(self, other: Operator) -> Tensor | None:
+        if not isinstance(other, Jacobian):
+            return None
+        sides = [self] if other is self else [self, other]
+        for side in sides:
+            side @ side._plan.like.new_zeros(side.shape[1])  # This refuses a model that changed.
+        return jacobian_product([x._graphs.passes for x in sides], (self.shape[0], other.shape[0]))
 
     def _multiply(self, V: Tensor) -> Tensor:
         blocks = [V.new_zeros(0, V.shape[1])]

@@ -69,6 +69,12 @@ class Shifted(Derived):
     def _rmatmat(self, U: Array) -> Array:
         return self._shift(self.operand._rmatmat(U), U)
 
+    def _dense(self) -> Array | None:
+        if (dense := self.operand._dense()) is None:
+            return None
+        size = self.shape[0] * self.is_damped
+        return self._shift(dense, self.xp.eye(size, dtype=self.dtype, device=self.device))
+
     def _block(self, rows: Layout, columns: Layout) -> Operator:
         square = rows == columns and self.row_layout == self.column_layout
         if self.is_damped and not square:
@@ -169,6 +175,9 @@ class Product(Derived):
 
     def _rmatmat(self, U: Array) -> Array:
         return self._own(self.right.T @ (self.left.T @ U))
+
+    def _dense(self) -> Array | None:
+        return self.left._dense_times_transposed(self.right.T)
 
     def _describe(self) -> str:
         return f"{self.left._describe()} @ {self.right._describe()}"

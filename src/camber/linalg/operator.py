@@ -90,6 +90,14 @@ class Operator:
         """The submatrix for some parameters as rows and some as columns."""
         return _algebra().Restricted.to_names(self, rows, columns)
 
+    def _dense(self) -> Array | None:
+        """The matrix, if there is a faster way to it than a product for each column."""
+        return None
+
+    def _dense_times_transposed(self, other: "Operator") -> Array | None:
+        """The same for this operator times the transpose of another."""
+        return None
+
     def _minibatches(self) -> Iterator["Operator"]:
         """One operator for each batch of the data, scaled to estimate this whole operator."""
         raise CamberError(
@@ -243,6 +251,8 @@ class Operator:
             device=self.device,
             budget=self._memory,
         )
+        if (dense := self._dense()) is not None:
+            return dense
         if rows < columns:
             return self.T.to_dense().T
         width = max(1, min(_CHUNK_COLUMNS, _CHUNK_BYTES // max(rows * entry, 1)))

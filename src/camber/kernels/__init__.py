@@ -1,0 +1,1 @@
+"""Kernels between data sets."""
