@@ -38,7 +38,11 @@ class Kronfluence:
     def __init__(self, model, train, batch_size, *, empirical=False):
         logging.getLogger("kronfluence").setLevel(logging.ERROR)
         self._folder, self._names = tempfile.TemporaryDirectory(), map(str, count())
-        self._train, self._batch_size, self._empirical = TensorDataset(*train), batch_size, empirical
+        self._train, self._batch_size, self._empirical = (
+            TensorDataset(*train),
+            batch_size,
+            empirical,
+        )
         self._dtype, task = next(model.parameters()).dtype, SummedCrossEntropy()
         self._analyzer = Analyzer(
             "analysis",
@@ -76,7 +80,11 @@ class Kronfluence:
         """(Q, N), with all queries in one pass."""
         name, dataset = next(self._names), TensorDataset(*queries)
         self._analyzer.compute_pairwise_scores(
-            name, self._factors, dataset, per_device_query_batch_size=len(dataset), **self._options()
+            name,
+            self._factors,
+            dataset,
+            per_device_query_batch_size=len(dataset),
+            **self._options(),
         )
         return self._analyzer.load_pairwise_scores(name)["all_modules"]
 

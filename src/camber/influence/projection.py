@@ -77,7 +77,7 @@ class Projection:
 def _as_matrix(part: KroneckerBlock, shape: tuple[int, ...], rank: int) -> KroneckerBlock:
     """A long diagonal as the eigenvalues of a matrix, so that both sides stay small."""
     size, xp = part.run.length, part.xp
-    if size <= rank**2:
+    if size <= rank:
         return part
     if len(shape) > 1 and size == math.prod(shape):
         rows = shape[0]

@@ -89,9 +89,9 @@ class ShardWriter:
         """Of the batches so far."""
         return self._checksums[1]
 
-    def saw(self, checksum: int) -> None:
-        """Takes the checksum of the data up to and with one more batch."""
-        self._batches, self._checksums = self._batches + 1, (self.checksum, checksum)
+    def saw(self, batch: int, checksum: int) -> None:
+        """Takes the checksum of the data up to and with this batch."""
+        self._batches, self._checksums = batch + 1, (self.checksum, checksum)
         is_beyond = self._is_complete and self._batches > self.first_batch
         if is_beyond or self._expected.get(self._batches, checksum) != checksum:
             self._refuse()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,13 +11,13 @@ from torch import Tensor
 
 from camber.autograd.second_order import recording_gradients
 from camber.base.errors import CamberError, InvalidArgument
-from camber.base.quantities import Quantity
+from camber.base.quantities import Gradient, Quantity
 from camber.capture.capture import Capture, Gradients
 from camber.influence.directions import Directions
 from camber.influence.inverse import Inverse
 from camber.influence.projection import Projection
 from camber.influence.pytorch.features import Features
-from camber.influence.pytorch.measurement import each_alone
+from camber.influence.pytorch.measurement import own_cotangents, separate, shares_a_pass
 from camber.influence.pytorch.products import Products
 from camber.influence.pytorch.stream import Stream, checksum
 from camber.influence.pytorch.terms import term_products
@@ -93,7 +94,7 @@ class TorchSource:
 
     def describe_data(self) -> tuple[int | None, list[float]]:
         objective, order = self._objective, self._data.order
-        data = Data(self._data.first_batch(self._iterate), False, True)
+        data = Data(list(islice(self._data.read(0, self._iterate), 1)), False, True)
         first = variant(objective, data=data, group=None, progress=False)
 
         def total(part: Pass) -> Sums:
@@ -146,7 +147,8 @@ class TorchSource:
             first, current.counts = start or (0, Counts())
             micro_batches = current.starting_at(first)
             for micro_batch in micro_batches:
-                micro_batch.require_separate_samples(objective.coupled)
+                if not self._is_queries or shares_a_pass(micro_batch.loss, objective):
+                    micro_batch.require_separate_samples(objective.coupled)
                 if visit(micro_batch, stream.positions(micro_batch), current):
                     micro_batches.close()
                     return {}
@@ -175,11 +177,9 @@ class TorchSource:
 
     def _backward(self, micro_batch: MicroBatch, deliver: Callable[[Gradients], None]) -> None:
         """Delivers the per-sample gradients a layer at a time, as one backward pass goes."""
-        micro_batch.loss.require_no_bypass()
-        if self._is_queries:
-            micro_batch, cotangent = each_alone(micro_batch, self._objective)
-        else:
-            cotangent = micro_batch.loss.gradient()
+        loss = micro_batch.loss
+        loss.require_no_bypass()
+        cotangent = own_cotangents(loss) if self._is_queries else loss.gradient()
         capture = Capture(micro_batch, self._parameters, Workspace(self.like, self.memory))
         capture.backward(cotangent, self._parameters, (), deliver)
 
@@ -193,6 +193,7 @@ class TorchSource:
             window = _Window(self, first, first + each, start)
             is_done = self._run("Gradients", window.visit, data=data, start=start)
             start, first = window.next_start, first + each
+            self.together(window.finish)
             positions = self.gather(np.concatenate(window.positions))
             owners = np.repeat(np.arange(len(positions)), list(map(len, positions)))
             gradients = {n: _cat(self.gather(_cat(window.rows.pop(n)))) for n in self._parameters}
@@ -249,7 +250,10 @@ class TorchSource:
             self._backward(micro_batch, partial(features.add, into=rows))
             writer.add(positions, rows, {n: getattr(current.counts, n) for n in _KEPT_COUNTS})
 
-        data = self._data.watched(lambda batch: writer.saw(checksum(batch, writer.checksum)))
+        def watch(index: int, batch: Any) -> None:
+            writer.saw(index, checksum(batch, writer.checksum if index else 0))
+
+        data = self._data.watched(watch)
         start = writer.first_batch, Counts(**writer.counts, uses_parameters=bool(writer.counts))
         self._run("Index", visit, data=data, start=start, end=writer.require_all_seen)
 
@@ -267,6 +271,7 @@ class _Window:
         self._source, self._first, self._stop = source, first, stop
         self.next_start, self._counts = start, start[1]
         self.positions = [np.zeros(0, np.int64)]
+        self._postponed: list[tuple[np.ndarray, Objective]] = []
         self.rows = {n: [source.like.new_zeros(0, *s)] for n, s in source.layout.shapes.items()}
 
     def visit(self, micro_batch: MicroBatch, positions: np.ndarray, current: Pass) -> bool:
@@ -275,18 +280,31 @@ class _Window:
         self._counts = current.counts
         offset, samples = micro_batch.offset, micro_batch.samples
         chosen = slice(max(self._first - offset, 0), min(self._stop - offset, samples))
-        if chosen.start < chosen.stop:
+        source, objective = self._source, self._source._objective
+        if source._is_queries and not shares_a_pass(micro_batch.loss, objective):
+            self._postponed += [
+                (positions[n : n + 1], separate(micro_batch, n, objective))
+                for n in range(chosen.start, chosen.stop)
+            ]
+        elif chosen.start < chosen.stop:
             found: dict[str, Tensor] = {}
 
             def deliver(gradients: Gradients) -> None:
                 found.update({name: g.materialize(chosen) for name, g in gradients.items()})
 
-            self._source._backward(micro_batch, deliver)
+            source._backward(micro_batch, deliver)
             self.positions.append(positions[chosen])
             for name, rows in self.rows.items():
                 shape = (chosen.stop - chosen.start, *rows[0].shape[1:])
                 rows.append(found[name] if name in found else rows[0].new_zeros(shape))
         return offset + samples > self._stop
+
+    def finish(self) -> None:
+        """Runs the queries that need a pass of their own."""
+        for position, alone in self._postponed:
+            self.positions.append(position)
+            for name, gradient in collect(alone, Gradient()).items():
+                self.rows[name].append(gradient[None])
 
 
 def _cat(tensors: list[Tensor]) -> Tensor:

@@ -40,7 +40,7 @@ class Stream(Data):
     def __init__(self, origin: Data, seed: int, *, may_keep: bool = False) -> None:
         self.order: Order | None = None
         self._origin: Data | None = origin
-        self._may_keep, self._watch = may_keep, lambda batch: None
+        self._may_keep, self._watch = may_keep, lambda index, batch: None
         source = origin.source
         if is_loader(source):
             (source, self.order), self._origin = in_order(source, seed), None
@@ -54,8 +54,8 @@ class Stream(Data):
             return self
         return self._with(_may_keep=True)
 
-    def watched(self, watch: Callable[[Batch], None]) -> "Stream":
-        """The same, with a call for each batch that is read."""
+    def watched(self, watch: Callable[[int, Batch], None]) -> "Stream":
+        """The same, with a call for each batch that is read, and its number."""
         return self._with(_watch=watch)
 
     def _with(self, **changes: Any) -> "Stream":
@@ -64,8 +64,8 @@ class Stream(Data):
         return changed
 
     def read(self, memory: int, iterate: Iterate) -> Iterator[Batch]:
-        for batch in self._read(memory, iterate):
-            self._watch(batch)
+        for index, batch in enumerate(self._read(memory, iterate)):
+            self._watch(index, batch)
             yield batch
 
     def _read(self, memory: int, iterate: Iterate) -> Iterator[Batch]:
@@ -73,11 +73,8 @@ class Stream(Data):
         if origin is not None and isinstance(origin.source, Iterator):
             if origin.kept is not None or self._may_keep:
                 yield from origin.read(memory, iterate)
-                return
-            if origin.overflowed:
-                raise CamberError(_READ_ONCE)
-            origin.overflowed = True  # No other job may take what is left of it for all the data.
-            yield from iterate(origin.source)
+            else:
+                yield from _read_once(origin, iterate)
             return
         try:
             yield from super().read(memory if self._may_keep else 0, iterate)
@@ -85,15 +82,6 @@ class Stream(Data):
             raise CamberError(_NOT_REPEATABLE) from error
         if self.reordered:
             raise CamberError(_NOT_REPEATABLE)
-
-    def first_batch(self, iterate: Iterate) -> list[Batch]:
-        """A list of the first batch, if there is one. A generator does not lose it."""
-        origin = self._origin
-        if origin is None or origin.kept is not None or not isinstance(origin.source, Iterator):
-            return list(itertools.islice(self._read(0, iterate), 1))
-        first = list(map(batches.private_copy, itertools.islice(iterate(origin.source), 1)))
-        origin.source = itertools.chain(first, origin.source)
-        return first
 
     def positions(self, micro_batch: MicroBatch) -> np.ndarray:
         """(n,) those of its samples in this rank's data."""
@@ -122,6 +110,20 @@ class Stream(Data):
             if count <= sizes[0] and len(np.unique(np.concatenate(parts))) == count:
                 return 0, sizes[0]
         return sum(sizes[: ranks.rank(group)]), sum(sizes)
+
+
+def _read_once(origin: Data, iterate: Iterate) -> Iterator[Batch]:
+    """A generator's batches. A look at the first one alone does not use it up."""
+    if origin.overflowed:
+        raise CamberError(_READ_ONCE)
+    generator = origin.source
+    items = iterate(generator)
+    first = list(map(batches.private_copy, itertools.islice(items, 1)))
+    origin.source = itertools.chain(first, generator)
+    yield from first
+    # No other job may take what is left of it for all the data.
+    origin.source, origin.overflowed = iter(()), True
+    yield from items
 
 
 def checksum(batch: Batch, before: int) -> int:
