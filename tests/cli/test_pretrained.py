@@ -24,6 +24,21 @@ def test_text_gives_the_loss_per_token(report, language_model):
     assert shown == {f"line {n}": line for n, line in enumerate(LINES, 1) if " " in line}
 
 
+def test_a_decoder_that_does_not_shift_its_labels(report, language_model, work):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(language_model)
+    sizes = {"d_model": 8, "decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 8}
+    model = transformers.BartForCausalLM(
+        transformers.BartConfig(vocab_size=len(tokenizer), **sizes)
+    )
+    for part in (model.eval(), tokenizer):
+        part.save_pretrained(work / "bart")
+    (work / "one.txt").write_text(LINES[0])
+    found = report("--hf", work / "bart", "--text", "one.txt", "--params", "*final_layer_norm*")
+    ids = tokenizer(LINES[0], return_tensors="pt").input_ids
+    loss = torch.nn.functional.cross_entropy(model(ids).logits[0, :-1], ids[0, 1:])
+    assert found["loss"] == pytest.approx(loss.item(), rel=1e-5)
+
+
 def test_a_long_line_becomes_several_samples(report, language_model, work):
     (work / "long.txt").write_text(LINES[0])
     options = ["--max-length", 3, "--samples", 2, "--params", "transformer.ln_f"]

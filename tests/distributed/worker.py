@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import camber
 from tests import zoo
 from tests.devices import tensors_on
+from tests.objective import test_combinations
 from tests.reference import assert_near, cut, flat
 
 SUMMED = (
@@ -77,6 +78,14 @@ def results():
     assert_near(camber.Hessian(objectives(problem, (0, 5))[0]).to_dense(), dense)
 
 
+def own_loss_with_two_counts():
+    model, batch = test_combinations.Heads(test_combinations.plain), test_combinations.data()
+    expected = test_combinations.slope(model(*batch), model)
+    for shards in ([cut(batch, 3, 5)[:1], cut(batch, 3, 5)[1:]], [[], cut(batch, 2, 6)]):
+        sharded = camber.Objective(model, data=shards[dist.get_rank()], group=dist.group.WORLD)
+        assert_near(flat(camber.collect(sharded, camber.Gradient())), expected)
+
+
 def repeats_of_a_sampler():
     problem = zoo.make("summed_squared_error")
     data = TensorDataset(*problem.batch)  # The sampler pads these five samples to six.
@@ -136,7 +145,7 @@ if __name__ == "__main__":
     dist.init_process_group(
         "gloo", f"file://{sys.argv[1]}", timeout, world_size=2, rank=int(sys.argv[2])
     )
-    for check in (results, repeats_of_a_sampler, failures, optimizers):
+    for check in (results, own_loss_with_two_counts, repeats_of_a_sampler, failures, optimizers):
         with tensors_on(sys.argv[3]):
             check()
         print(check.__name__, "agree")

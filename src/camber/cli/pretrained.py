@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from camber.base.errors import CamberError
 from camber.cli.arguments import BATCH_SIZE, MAX_LENGTH, SAMPLES
 from camber.cli.image_folder import find_images, match_classes, open_image
 from camber.cli.text_file import read_texts
-from camber.objective.losses.causal import CausalLMLoss
+from camber.objective.losses.causal import own_loss_shifts
 from camber.objective.objective import Objective
 from camber.report.findings import Preview
 from camber.report.subject import Subject, thumbnail
@@ -65,8 +66,9 @@ def on_text(options: Namespace, group: Any) -> Subject:
         name = texts[number].place + (f", from token {start}" if start else "")
         return Preview(name, tokenizer.decode(tokens))
 
-    data = [_padded(part) for part in _batched(own, options.batch_size)]
-    objective = Objective(model, CausalLMLoss(), data, single_batch=False, group=group)
+    shifts = own_loss_shifts(model, torch.tensor(chosen[0].tokens))
+    data = [_padded(part, model_shifts=shifts) for part in _batched(own, options.batch_size)]
+    objective = Objective(model, data=data, single_batch=False, group=group)
     return Subject(f"{_short_name(options.hf)} on {options.text.name}", objective, preview, notes)
 
 
@@ -82,11 +84,13 @@ def _windows(
             yield _Window(number, start, tokens[start : start + length])
 
 
-def _padded(windows: list[_Window]) -> dict[str, Tensor]:
+def _padded(windows: list[_Window], *, model_shifts: bool) -> dict[str, Tensor]:
+    """A decoder such as BART's wants each next token as the label. Most models shift themselves."""
     rows = [torch.tensor(window.tokens) for window in windows]
     labels = pad_sequence(rows, batch_first=True, padding_value=-100)
     mask = (labels >= 0).long()
-    return {"input_ids": labels * mask, "attention_mask": mask, "labels": labels}
+    targets = labels if model_shifts else F.pad(labels[:, 1:], (0, 1), value=-100)
+    return {"input_ids": labels * mask, "attention_mask": mask, "labels": targets}
 
 
 def _require_causal(model: Any, name: str) -> None:
@@ -129,7 +133,7 @@ def on_images(options: Namespace, group: Any) -> Subject:
         return Preview(path.relative_to(options.images).as_posix(), label, picture)
 
     data = [batch(part) for part in _batched(own, options.batch_size)]
-    objective = Objective(model, nn.CrossEntropyLoss(), data, single_batch=False, group=group)
+    objective = Objective(model, data=data, single_batch=False, group=group)
     title = f"{_short_name(options.hf)} on {options.images.resolve().name}"
     return Subject(title, objective, preview, notes)
 

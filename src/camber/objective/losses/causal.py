@@ -59,17 +59,17 @@ def require_shifted_labels(
         and model not in _shifts_labels
         and {"input_ids"} <= set(batch) <= _TEXT_INPUTS
     ):
-        _shifts_labels[model] = makes_inputs_from_labels or _own_loss_shifts(
+        _shifts_labels[model] = makes_inputs_from_labels or own_loss_shifts(
             model, batch["input_ids"]
         )
     if makes_inputs_from_labels or not _shifts_labels.get(model, True):
         raise CamberError(
             f"CausalLMLoss shifts the labels by one position, and {type(model).__name__}'s own "
-            "loss does not. Use nn.CrossEntropyLoss(), which takes its logits as they are."
+            "loss does not. Pass no loss, so that the model's own serves."
         )
 
 
-def _own_loss_shifts(model: nn.Module, like: Tensor) -> bool:
+def own_loss_shifts(model: nn.Module, like: Tensor) -> bool:
     """Runs the model on three tokens, and looks at the targets that it gives its cross-entropy."""
     tokens, seen = torch.tensor([[0, 1, 0]], device=like.device), list[list[int]]()
 
