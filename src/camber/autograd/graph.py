@@ -114,6 +114,13 @@ def copy_saved(graph: Graph, is_affected: Callable[[Tensor], bool]) -> None:
                 setattr(node, name, value.clone())
 
 
+def unpacks_by_hook(node: Node) -> bool:
+    """Whether reading a tensor that the node saved runs Python code, as under a checkpoint."""
+    found = (getattr(node, f"_raw{field}") for field in _saved_tensor_fields(node.__class__))
+    handles = (x for own in found for x in (own if isinstance(own, tuple) else (own,)))
+    return any(handle.unpack_hook is not None for handle in handles)
+
+
 @cache
 def _saved_tensor_fields(cls: type) -> list[str]:
     return [name.removeprefix("_raw") for name in dir(cls) if name.startswith("_raw_saved_")]

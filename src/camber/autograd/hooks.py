@@ -106,6 +106,18 @@ def has_tensor_hook(edge: GradientEdge) -> bool:
     return any(_run_tensor_hooks(edge))
 
 
+def hooked_nodes(graph: Graph) -> Iterator[Node]:
+    """Those at which a hook of the user's sees the gradients of the node, or of an output."""
+    used: dict[Node | None, set[int]] = {}
+    for source, index in (edge for inputs in graph.values() for edge in inputs):
+        used.setdefault(source, set()).add(index)
+    for node in graph:
+        # An output that nothing uses may be undefined, and cannot be probed.
+        edges = (GradientEdge(node, i) for i in used.get(node) or range(len(outputs(node))))
+        if has_node_hook(node) or any(map(has_tensor_hook, edges)):
+            yield node
+
+
 def changes_gradient(edge: GradientEdge) -> bool:
     """Whether a hook there replaces or overwrites its cotangent. Most hooks only watch."""
     return _run_tensor_hooks(edge)[1]

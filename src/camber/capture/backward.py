@@ -1,13 +1,13 @@
 """A backward pass that shows the cotangents at some nodes, and computes no weight's gradient."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from camber.autograd.graph import Consumers, Graph, Node, downstream, outputs
-from camber.autograd.hooks import OwnHook, has_node_hook, has_tensor_hook
+from camber.autograd.graph import Consumers, Node, downstream
+from camber.autograd.hooks import OwnHook
 from camber.autograd.vjp import vjp
 
 Visit = Callable[[Node, Tensor | None], None]
@@ -41,15 +41,3 @@ def visit_cotangents(
         found = vjp([output], edges, [cotangent], create_graph=create_graph)
     while ends:
         visit(ends.pop(), found.pop())
-
-
-def hooked_nodes(graph: Graph) -> Iterator[Node]:
-    """Those at which a hook of the user's sees the gradients of the node, or of an output."""
-    used: dict[Node | None, set[int]] = {}
-    for source, index in (edge for inputs in graph.values() for edge in inputs):
-        used.setdefault(source, set()).add(index)
-    for node in graph:
-        # An output that nothing uses may be undefined, and cannot be probed.
-        edges = (GradientEdge(node, i) for i in used.get(node) or range(len(outputs(node))))
-        if has_node_hook(node) or any(map(has_tensor_hook, edges)):
-            yield node

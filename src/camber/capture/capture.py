@@ -1,13 +1,15 @@
 """Turns a cotangent of the output into per-sample gradients."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
-from camber.autograd.graph import Node, output_shape, outputs, run_node
+from camber.autograd.graph import Node, output_shape, outputs, run_node, unpacks_by_hook
+from camber.autograd.hooks import hooked_nodes
 from camber.autograd.tensors import versions
 from camber.autograd.trusted import untrusted
 from camber.autograd.vjp import BatchedVjp, gradients, refuse_writes, vmap
@@ -25,6 +27,7 @@ from camber.runtime.micro_batch import MicroBatch
 Gradients = dict[str, SampleGradient]
 
 _SMALL = 2**26  # Bytes that are not worth saving.
+_FEWEST_TOGETHER = 4
 
 
 @dataclass(eq=False)
@@ -42,13 +45,23 @@ class _Layer:
 
 
 class Capture:
-    """The per-sample gradients of the parameters in one micro-batch's graph."""
+    """The per-sample gradients of the parameters in one micro-batch's graph.
+
+    Args:
+        as_one_sample: Whether all rows count as those of one sample, whose gradient is their sum.
+    """
 
     def __init__(
-        self, micro_batch: MicroBatch, parameters: dict[str, Tensor], workspace: Workspace
+        self,
+        micro_batch: MicroBatch,
+        parameters: dict[str, Tensor],
+        workspace: Workspace,
+        *,
+        as_one_sample: bool = False,
     ) -> None:
         self.micro_batch, self.parameters, self.workspace = micro_batch, parameters, workspace
-        self.router = Router(micro_batch, parameters)
+        self.samples = 1 if as_one_sample else micro_batch.samples
+        self.router = Router(micro_batch, parameters, self.samples)
         self._memory, self._allowance = workspace.memory // 4, Allowance()
         self._layers: dict[frozenset[str], list[_Layer]] = {}
 
@@ -82,9 +95,7 @@ class Capture:
         is_guarded, watched = self.micro_batch.may_have_hooks, list[tuple[Tensor, list[int]]]()
 
         def finish(layer: _Layer) -> None:
-            found = _Cotangents(reached.pop(layer))
-            uses = {name: self._factor(route, found) for name, route in layer.routes.items()}
-            if ready := {n: self._gradient(n, own, wanted) for n, own in uses.items() if own}:
+            if ready := self._of_layer(layer, _Cotangents(reached.pop(layer)), wanted):
                 deliver(ready)
 
         def visit(node: Node, found: Tensor | None) -> None:
@@ -106,6 +117,42 @@ class Capture:
             if slow := [name for name in self.router.slow if name in names]:
                 uses = self._by_backward_passes(cotangent, slow)
                 deliver({name: self._gradient(name, [uses[name]], wanted) for name in slow})
+
+    def group_size(self, names: Collection[str]) -> int:
+        """How many cotangents `backward_together` should take: 1 unless the graph is small."""
+        batch, workspace = self.micro_batch, self.workspace
+        room = workspace.chunk_entries(cached=True) * workspace.like.element_size()
+        size = room // (2 * max(batch.graph_bytes, batch.loss.output.nbytes, 1))
+        routes = (self.router.routes.get(name, []) for name in names)
+        if size < _FEWEST_TOGETHER or not self.router.slow.keys().isdisjoint(names):
+            return 1
+        if any(step.use.is_custom for route in routes for step in direct_uses(route)):
+            return 1
+        inner = {node: inputs for node, inputs in batch.graph.items() if inputs}
+        is_hooked = batch.may_have_hooks and any(hooked_nodes(inner))
+        return 1 if is_hooked or untrusted(inner) or any(map(unpacks_by_hook, inner)) else size
+
+    def backward_together(
+        self,
+        cotangents: Tensor,
+        names: Collection[str],
+        wanted: Collection[str],
+        deliver: Callable[[Gradients], None],
+    ) -> None:
+        """`backward` for k cotangents in one pass. Sample n under cotangent j is row j · N + n."""
+        layers = self._layers_of(frozenset(names))
+        nodes = list({node: None for layer in layers for node in layer.nodes})
+        edges = [GradientEdge(node, 0) for node in nodes]
+        found = BatchedVjp(self.micro_batch.loss.output, edges, may_have_hooks=False)(cotangents)
+        reached = dict(zip(nodes, found, strict=True))
+        with torch.no_grad():
+            for layer in layers:
+                if ready := self._of_layer(layer, _Cotangents(reached, len(cotangents)), wanted):
+                    deliver(ready)
+
+    def _of_layer(self, layer: _Layer, found: "_Cotangents", wanted: Collection[str]) -> Gradients:
+        uses = {name: self._factor(route, found) for name, route in layer.routes.items()}
+        return {n: self._gradient(n, own, wanted, found.copies) for n, own in uses.items() if own}
 
     def with_graph(self, cotangent: Tensor) -> Gradients:
         """The gradients of all parameters, such that autograd can differentiate them.
@@ -139,9 +186,11 @@ class Capture:
             self._layers[names] = _into_layers(chosen)
         return self._layers[names]
 
-    def _gradient(self, name: str, uses: list[Factored], wanted: Collection[str]) -> SampleGradient:
+    def _gradient(
+        self, name: str, uses: list[Factored], wanted: Collection[str], copies: int = 1
+    ) -> SampleGradient:
         shape = tuple(self.parameters[name].shape)
-        return SampleGradient(shape, uses, self.micro_batch.samples, wanted)
+        return SampleGradient(shape, uses, copies * self.samples, wanted)
 
     def factor_use(self, step: Direct, cotangent: Tensor) -> Factored:
         """The per-sample gradients that one use gives for a cotangent of its node's output."""
@@ -149,14 +198,16 @@ class Capture:
             return self._factor([step], _Cotangents({step.node: cotangent}))[0]
 
     def _factor(self, route: Route, cotangents: "_Cotangents") -> list[Factored]:
-        found, samples = [], self.micro_batch.samples
+        found, copies, samples = [], cotangents.copies, cotangents.copies * self.samples
         for step in route:
             if isinstance(step, Through):
                 if onward := self._factor(step.onward, cotangents):
                     shared = SampleGradient(output_shape(step.node), onward, samples)
                     found.append(self._through(step, shared))
             elif cotangents.reached[step.node] is not None:
-                sorter = Sorter(step.owners, samples, self.workspace, self._allowance, step.anchor)
+                sorter = Sorter(
+                    step.owners, samples, self.workspace, self._allowance, step.anchor, copies
+                )
                 found.append(step.use.factor(cotangents.for_use(step, sorter), sorter))
         return found
 
@@ -204,10 +255,14 @@ class Capture:
 
 
 class _Cotangents:
-    """One pass's cotangents at the nodes of a layer. Its uses share their sorting by sample."""
+    """One pass's cotangents at the nodes of a layer. Its uses share their sorting by sample.
 
-    def __init__(self, reached: dict[Node, Tensor | None]) -> None:
-        self.reached = reached
+    Args:
+        copies: If more than one cotangent went back, they lie along a leading axis.
+    """
+
+    def __init__(self, reached: dict[Node, Tensor | None], copies: int = 1) -> None:
+        self.reached, self.copies = reached, copies
         self._sorted: dict[tuple[Node, tuple[int, ...]], Tensor] = {}
 
     def for_use(self, step: Direct, sorter: Sorter) -> Tensor:
@@ -216,7 +271,10 @@ class _Cotangents:
         if step.use.is_custom:
             return cotangent
         if (step.node, axes) not in self._sorted:
-            self._sorted[step.node, axes] = sorter.widened(rows_first(cotangent, axes), len(axes))
+            cotangent = cotangent if self.copies == 1 else cotangent.movedim(0, -1)
+            rows = replace(sorter, copies=1).widened(rows_first(cotangent, axes), len(axes))
+            rows = rows if self.copies == 1 else rows.movedim(-1, 0).flatten(0, 1)
+            self._sorted[step.node, axes] = rows
         return self._sorted[step.node, axes]
 
 

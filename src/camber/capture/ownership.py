@@ -24,9 +24,9 @@ from camber.autograd.graph import (
     kind,
     output_shape,
 )
-from camber.autograd.hooks import OwnHook
+from camber.autograd.hooks import OwnHook, hooked_nodes
 from camber.autograd.tensors import noise_like
-from camber.capture.backward import hooked_nodes, visit_cotangents
+from camber.capture.backward import visit_cotangents
 from camber.runtime.micro_batch import MicroBatch
 from camber.tracing.codes import separating_subsets
 from camber.tracing.labels import Axis, One
@@ -77,9 +77,9 @@ def row_count(rows: Rows) -> int:
 class Ownership:
     """The owners of rows in one graph. `None` stands for rows that serve several samples."""
 
-    def __init__(self, micro_batch: MicroBatch, consumers: Consumers) -> None:
+    def __init__(self, micro_batch: MicroBatch, consumers: Consumers, samples: int) -> None:
         self._micro_batch, self._consumers = micro_batch, consumers
-        self._samples, self._labels = micro_batch.samples, micro_batch.labels
+        self._samples, self._labels = samples, micro_batch.labels
         # Labels describe the forward pass. The user's code in the backward pass may still mix rows.
         inner = {node: inputs for node, inputs in micro_batch.graph.items() if inputs}
         if self._labels is not None and (

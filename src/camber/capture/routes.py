@@ -82,13 +82,15 @@ class Router:
         slow: For each other one, why it has not.
     """
 
-    def __init__(self, micro_batch: MicroBatch, parameters: dict[str, Tensor]) -> None:
+    def __init__(
+        self, micro_batch: MicroBatch, parameters: dict[str, Tensor], samples: int | None = None
+    ) -> None:
         self.graph, self.consumers = micro_batch.graph, find_consumers(micro_batch.graph)
         found = leaf_nodes(self.graph)
         self.leaves = {name: found[id(p)] for name, p in parameters.items() if id(p) in found}
         self.slow: dict[str, str] = {}
         self._may_have_hooks = micro_batch.may_have_hooks
-        self._ownership = Ownership(micro_batch, self.consumers)
+        self._ownership = Ownership(micro_batch, self.consumers, samples or micro_batch.samples)
         self._numbers = {node: number for number, node in enumerate(self.graph)}
         routes: dict[str, Route] = {}
         with micro_batch.linearity.paused():

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from camber.autograd.graph import Graph, Node, coarsest_dtype, kind, outputs, saved, walk
-from camber.autograd.hooks import OwnHook, secure
+from camber.autograd.hooks import OwnHook, hooked_nodes, secure
 from camber.autograd.second_order import second_order_safe
 from camber.autograd.tensors import inner_product, noise_like
 from camber.autograd.vjp import gradients
 from camber.base.errors import CamberError
-from camber.capture.backward import hooked_nodes
 
 _AVOIDS_ONEDNN = "camber.avoids_onednn"
 _FEW_CHANNELS = 16

@@ -31,6 +31,7 @@ class Inputs:
     def of(tensor: Tensor, like: Tensor) -> "Inputs":
         """Activations in half precision stay so, and are widened a chunk at a time."""
         is_copied = (tensor.dtype, tensor.device) != (like.dtype, like.device)
+        is_copied |= len(tensor) > 1 and tensor.stride(0) == 0  # Rows that all samples share.
         return Inputs(
             lambda chunk: tensor[chunk].to(like), tuple(tensor.shape), is_copied=is_copied
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from camber.autograd.graph import kind
 from camber.capture.linearity import piecewise_linear
-from camber.capture.routes import Direct, Route, Router
+from camber.capture.routes import Direct, Route, Router, Through
 from camber.objective.losses.base import KnownLoss
 from camber.objective.losses.weighted_sum import WeightedSum
 from camber.objective.objective import Objective
@@ -82,9 +82,10 @@ def explain(objective: Objective) -> Explanation:
         if name in router.slow:
             path = Path(False, router.slow[name], f"a backward pass per sample; {diagonal}")
         elif router.routes.get(name):
-            path = Path(
-                True, _summary(router.routes[name]), f"shares one backward pass; {diagonal}"
-            )
+            route, cost = router.routes[name], "shares one backward pass"
+            if any(isinstance(step, Through) for step in route):
+                cost += ", and takes one per sample through the shared nodes"
+            path = Path(True, _summary(route), f"{cost}; {diagonal}")
         else:
             path = Path(True, "unused", "none: its results are zero")
         explanation[name] = path

@@ -35,6 +35,8 @@ class DiagonalReducer(Reducer):
         rows: The present micro-batch's part of a per-sample result.
     """
 
+    takes_groups = True
+
     def __init__(self, quantity: Any, job: Job) -> None:
         super().__init__(quantity, job)
         self.source = SqrtHessian(getattr(quantity, "samples", None))
@@ -62,13 +64,21 @@ class DiagonalReducer(Reducer):
             if (use := gradient.whole).has_one_row and self.source != SqrtHessian(1):
                 if name not in self._deferred:
                     self._deferred[name] = use, torch.zeros_like(use.cotangents)
-                self._deferred[name][1].addcmul_(use.cotangents, use.cotangents, value=column.sign)
+                squares, rows = self._deferred[name][1], use.cotangents
+                if column.copies == 1:
+                    squares.addcmul_(rows, rows, value=column.sign)
+                else:
+                    squares.add_(
+                        rows.square().unflatten(0, (column.copies, -1)).sum(0), alpha=column.sign
+                    )
             elif self._store is None:
                 self.accumulate(name, gradient.squares(), column.sign)
             else:
+                samples = torch.arange(gradient.samples, device=self.job.like.device)
+                samples %= micro_batch.samples
                 for chunk in gradient.chunks():
-                    part = gradient.materialize(chunk)
-                    self.rows[name][chunk].addcmul_(part, part, value=column.sign)
+                    part = gradient.materialize(chunk).square_()
+                    self.rows[name].index_add_(0, samples[chunk], part, alpha=column.sign)
 
     def end(self, micro_batch: MicroBatch) -> None:
         while self._deferred:
@@ -88,7 +98,7 @@ class DiagonalReducer(Reducer):
 
 @reduces(SqrtGGN)
 class SquareRootReducer(Reducer):
-    goes_first = True
+    goes_first = takes_groups = True
 
     def __init__(self, quantity: SqrtGGN, job: Job) -> None:
         super().__init__(quantity, job)
@@ -113,7 +123,8 @@ class SquareRootReducer(Reducer):
     def update(self, micro_batch: MicroBatch, gradients: Gradients, column: Column) -> None:
         require_convex(column, "square root")
         for name, gradient in gradients.items():
-            gradient.write(self._parts[-1][name][column.number])
+            rows = self._parts[-1][name][column.number : column.number + column.copies]
+            gradient.write(rows.flatten(0, 1))
 
     def finalize(self, counts: Counts) -> dict[str, Tensor]:
         roots = {}

@@ -17,10 +17,15 @@ SumOverRanks = Callable[[Sums], Sums]
 
 
 class Column(NamedTuple):
-    """Which of a source's cotangents some gradients are for, and the sign of its outer product."""
+    """Which of a source's cotangents some gradients are for, and the sign of its outer product.
+
+    Attributes:
+        copies: How many cotangents, from `number` on. Each has its own copy of the N samples.
+    """
 
     number: int
     sign: int
+    copies: int = 1
 
 
 class Reducer:
@@ -37,11 +42,15 @@ class Reducer:
         streams: Whether `update` may get the parameters a layer at a time, as the backward pass
             reaches them. Otherwise it gets them all at once, and their cotangents must be held.
         goes_first: Whether it materialises the gradients, so that others can use its pass.
+        takes_groups: Whether `update` may get several cotangents at once, after the first.
+        needs_rows_alone: Whether its result's expectation is the same if the rows of all samples
+            count as one sample's, for the parameters that have Kronecker structure.
         sums: What is added over the ranks after a pass.
     """
 
     source: Source | None = None
     wanted: frozenset[str] = frozenset()
+    takes_groups = needs_rows_alone = False
     order, per_sample, streams, goes_first = 1, True, True, False
 
     def __init__(self, quantity: Any, job: Job) -> None:

@@ -27,19 +27,25 @@ class Allowance:
 
 @dataclass(frozen=True)
 class Sorter:
-    """Sorts the rows of a node's tensors by sample. Without `owners`, each gets all rows."""
+    """Sorts the rows of a node's tensors by sample. Without `owners`, each gets all rows.
+
+    Attributes:
+        copies: How many cotangents have gone back together. Each has its own copy of the samples,
+            and `samples` counts those of all.
+    """
 
     owners: RowOwners | None
     samples: int
     workspace: Workspace
     allowance: Allowance
     anchor: int | None
+    copies: int = 1
 
     def __call__(self, tensor: Tensor, axes: int = 1) -> Tensor:
         """A tensor whose first `axes` axes run over the rows, as (N, T, …) in its own type."""
         tensor = tensor.to_dense() if torch.is_grad_enabled() else tensor.to_dense().detach()
         if self.owners is not None:
-            return self.owners.by_sample(tensor, axes)
+            return self._copied(self.owners.by_sample(tensor, axes))
         rows = tensor.reshape(-1, *tensor.shape[axes:])
         return rows.expand(self.samples, *rows.shape)
 
@@ -51,7 +57,10 @@ class Sorter:
     def valid(self) -> Tensor | None:
         """(N, T) which rows exist, if samples have unequal numbers of them."""
         valid = None if self.owners is None else self.owners.valid
-        return None if valid is None else valid.to(self.workspace.like.device)
+        return None if valid is None else self._copied(valid.to(self.workspace.like.device))
+
+    def _copied(self, rows: Tensor) -> Tensor:
+        return rows if self.copies == 1 else rows.repeat(self.copies, *[1] * (rows.ndim - 1))
 
 
 class Use(ABC):

@@ -28,13 +28,13 @@ class Convolution(Use):
         matrices = weight.unflatten(0, (groups, -1))
         matrices = matrices.transpose(1, 2) if transposed else matrices
         self._node, self._view = node, StridedView.of(matrices.movedim(2, -1))
-        self._kept: Inputs | None = None
+        self._kept: dict[int, Inputs] = {}
 
     def factor(self, cotangent: Tensor, sort: Sorter) -> Linear:
-        like = sort.workspace.like
-        patches = self._kept or Patches(sort(saved(self._node, "input")), self._window, like)
-        if self._kept is None and sort.allowance.take(math.prod(patches.shape)):
-            patches = self._kept = Inputs.of(patches[ALL], like)
+        like, kept = sort.workspace.like, self._kept.get(sort.samples)
+        patches = kept or Patches(sort(saved(self._node, "input")), self._window, like)
+        if kept is None and sort.allowance.take(math.prod(patches.shape)):
+            patches = self._kept[sort.samples] = Inputs.of(patches[ALL], like)
         cotangents, valid = cotangent.movedim(2, -1).reshape(*patches.shape[:3], -1), sort.valid
         if valid is not None:
             valid = torch.repeat_interleave(valid, math.prod(self._window.positions), 1)

@@ -27,14 +27,14 @@ class Product(Use):
     ) -> None:
         self.row_axes, self._view, self._read = (row_axis,), StridedView.of(matrices), read_inputs
         self._alpha = saved(node, "alpha") if kind(node) in ("Addmm", "Addmv") else 1
-        self._kept: Inputs | None = None
+        self._kept: dict[int, Inputs] = {}
 
     def factor(self, cotangent: Tensor, sort: Sorter) -> Linear:
-        inputs, like = self._kept, sort.workspace.like
+        inputs, like = self._kept.get(sort.samples), sort.workspace.like
         if inputs is None:
             rows = sort(self._read())
             inputs = Inputs.of(rows if self._alpha == 1 else rows.to(like) * self._alpha, like)
-            self._kept = inputs if sort.allowance.take(rows.numel()) else None
+            self._kept |= {sort.samples: inputs} if sort.allowance.take(rows.numel()) else {}
         cotangents = cotangent.reshape(*cotangent.shape[:2], *self._view.size[:2])
         return Linear(self._view, sort.workspace, cotangents, inputs, sort.valid, sort.anchor)
 

@@ -20,6 +20,8 @@ Within each sample, the outer products of all columns, each with its sign, sum t
 Factors = Iterator[tuple[Tensor, Tensor]]
 """Pairs of (R, T) scales and (R, T, C) vectors f. A block of the Hessian is Σ scale · f fᵀ."""
 
+_DRAWN_TOGETHER = 2**16  # In entries.
+
 
 class BatchLoss(ABC):
     """The loss of one batch, before a mean divides it.
@@ -196,14 +198,21 @@ class BlockLoss(BatchLoss):
         self, count: int, generator: torch.Generator
     ) -> Iterator[SignedCotangent]:
         """Each column adds up all the factors, with random signs."""
-        for _ in range(count):
+        for together in draw_counts(count, self.output):
             sums: dict[int, Tensor] = {}
             for scale, vectors in self.factors():
-                bits = torch.randint(2, scale.shape, generator=generator, device="cpu")
+                bits = torch.randint(2, (together, *scale.shape), generator=generator, device="cpu")
                 flips = (2 * bits - 1).to(scale)
                 for sign, root in signed_roots(scale / count):
                     sums[sign] = sums.get(sign, 0) + (root * flips)[..., None] * vectors
-            yield from ((sign, self.as_output(column)) for sign, column in sums.items())
+            for sign, columns in sums.items():
+                yield from ((sign, self.as_output(column)) for column in columns)
+
+
+def draw_counts(count: int, output: Tensor) -> list[int]:
+    """How many of `count` columns to draw at a time. Those of a small output share operations."""
+    most = max(_DRAWN_TOGETHER // max(output.numel(), 1), 1)
+    return [min(most, count - start) for start in range(0, count, most)]
 
 
 def signed_roots(scale: Tensor) -> Iterator[tuple[int, Tensor]]:

@@ -1,7 +1,7 @@
 """Any other loss, through its own derivatives in the output."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,12 +10,14 @@ from torch import Tensor
 
 from camber.autograd.custom_functions import check_custom_functions
 from camber.autograd.graph import depends_on, walk
+from camber.autograd.hooks import hooked_nodes
 from camber.autograd.tensors import identical, rounding, uniform, widened
 from camber.autograd.vjp import gradients
 from camber.base.errors import CamberError
 from camber.base.memory import require_fit
 from camber.objective import batches
-from camber.objective.losses.base import BlockLoss, Factors, folded_owner
+from camber.objective.losses.base import BlockLoss, Factors, SignedCotangent, folded_owner
+from camber.objective.losses.propagation import Propagation
 from camber.objective.losses.reads import DetachedReads
 from camber.tracing.codes import coupled_axes, separating_subsets
 
@@ -132,6 +134,7 @@ class GeneralLoss(BlockLoss):
         plain = copy.copy(self)
         plain.link = None
         vars(plain).pop("_differentiable_gradient", None)
+        vars(plain).pop("_propagation", None)
         return plain
 
     def hessian_times(self, tangent: Tensor) -> Tensor:
@@ -267,6 +270,22 @@ class GeneralLoss(BlockLoss):
         computed, decomposed = (torch.finfo(x.dtype).eps for x in (self.leaf, values))
         noise = max(8 * computed, 256 * decomposed) * largest
         return values.masked_fill((values < 0) & (values >= -noise), 0)
+
+    @cached_property
+    def _propagation(self) -> Propagation | None:
+        self.require_no_bypass()
+        self.owners()
+        if not self.weight or any(hooked_nodes(walk(self._local))):
+            return None
+        value = self._local if self.link is None else self._linked_value()
+        return Propagation.of(value * self._factor, self.leaf)
+
+    def sampled_sqrt_hessian(
+        self, count: int, generator: torch.Generator
+    ) -> Iterator[SignedCotangent]:
+        if (propagation := self._propagation) is None:
+            return super().sampled_sqrt_hessian(count, generator)
+        return ((1, propagation.draw(generator) / count**0.5) for _ in range(count))
 
     def rank(self) -> int:
         return self._factorisation[0].shape[-1]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -108,12 +109,14 @@ class WeightedSum(BatchLoss):
         self, count: int, generator: torch.Generator
     ) -> Iterator[SignedCotangent]:
         """The terms' draws are independent and have mean zero, so they can share a column."""
-        for _ in range(count):
+        streams = [term.loss.sampled_sqrt_hessian(count, generator) for term in self.parts]
+        for draws in zip_longest(*streams):
             by_sign: dict[int, dict[int, Tensor]] = {}
-            for index, term in enumerate(self.parts):
-                for sign, column in term.loss.sampled_sqrt_hessian(1, generator):
-                    by_sign.setdefault(sign if term.factor >= 0 else -sign, {})[index] = column
-            yield from ((sign, self._placed(own) / count**0.5) for sign, own in by_sign.items())
+            for index, (term, draw) in enumerate(zip(self.parts, draws, strict=True)):
+                if draw is not None:
+                    sign = draw[0] if term.factor >= 0 else -draw[0]
+                    by_sign.setdefault(sign, {})[index] = draw[1]
+            yield from ((sign, self._placed(own)) for sign, own in by_sign.items())
 
 
 def _gradient(loss: BlockLoss, *, differentiable: bool) -> Tensor:

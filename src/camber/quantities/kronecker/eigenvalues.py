@@ -34,7 +34,7 @@ class EigenvalueReducer(FactorReducer):
         for run, (block, (site, *others)) in blocks.items():
             squares = None
             if not others and site in uses:
-                squares = _from_factors(block, site, uses[site], micro_batch.samples)
+                squares = _from_factors(block, site, uses[site], gradients[site.name].samples)
             self.accumulate(run, _from_gradients(block, gradients) if squares is None else squares)
 
     def merge(self, counts: Counts, sum_over_ranks: SumOverRanks) -> bool:

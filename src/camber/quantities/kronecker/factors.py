@@ -74,6 +74,9 @@ class FactorReducer(Reducer):
         samples = getattr(quantity, "samples", None)
         self.source = LossGradient() if quantity.empirical else SqrtHessian(samples)
         self._sharing: str = sharing or quantity.sharing
+        # The draws of different samples are independent, so their products vanish in the mean.
+        is_drawn = isinstance(quantity, KFAC) and not quantity.empirical
+        self.takes_groups, self.needs_rows_alone = True, is_drawn and self._sharing == "expand"
         self.unstructured: set[str] = set()
         self._rows: dict[Site, list[_Rows]] = {}
 

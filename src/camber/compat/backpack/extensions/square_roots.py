@@ -48,7 +48,7 @@ class _ColumnReducer(Reducer):
         self.source = (
             _RootsByOutput() if quantity.samples is None else SqrtHessian(quantity.samples)
         )
-        self.indices = indices
+        self.indices, self.takes_groups = indices, indices is None
 
     def begin(self, micro_batch: MicroBatch, capture: Callable[[], Capture]) -> Collection[str]:
         assert isinstance(micro_batch.loss, ExtendedLosses)
@@ -70,7 +70,7 @@ class _ColumnReducer(Reducer):
     def update(self, micro_batch: MicroBatch, gradients: Gradients, column: Column) -> None:
         require_convex(column, "square root")
         for name, gradient in gradients.items():
-            rows = self.sums[name][column.number]
+            rows = self.sums[name][column.number : column.number + column.copies].flatten(0, 1)
             if self.indices is None:
                 gradient.write(rows)
             for row, sample in enumerate(self.indices or ()):
