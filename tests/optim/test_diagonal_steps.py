@@ -230,7 +230,8 @@ def test_the_step_size_survives_convergence():
 @pytest.mark.parametrize("preconditioner", ["amsgrad", "ggn_mc", "hessian"])
 def test_trials_see_the_steps_masks_and_build_no_graph(preconditioner):
     model, calls = classifier(), []
-    model[3].register_forward_hook(lambda _, x, out: calls.append((out == 0, out.requires_grad)))
+    # A model that reads `requires_grad` gets a graph, so the hook leaves that for later.
+    model[3].register_forward_hook(lambda _, x, out: calls.append((out == 0, out)))
     rule = Armijo(initial=10, reset="initial")
     optimizer = LineSearch(model.parameters(), preconditioner=preconditioner, rule=rule)
     masks = []
@@ -239,6 +240,8 @@ def test_trials_see_the_steps_masks_and_build_no_graph(preconditioner):
         optimizer.step(objective(model, 0))
         trials = optimizer.forwards - before - 1
         assert trials > 1
-        masks.append(next(mask for mask, graph in reversed(calls) if graph))
-        assert all(torch.equal(mask, masks[-1]) and not graph for mask, graph in calls[-trials:])
+        masks.append(next(mask for mask, out in reversed(calls) if out.requires_grad))
+        for mask, out in calls[-trials:]:
+            assert torch.equal(mask, masks[-1])
+            assert not out.requires_grad
     assert not torch.equal(*masks)
