@@ -4,7 +4,7 @@ This sees what an autograd graph does not: operations without a gradient, and th
 TorchScript, of C++ extensions and of custom functions.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from camber.base.interrupts import allow_interrupt
 
+_is_profiled = torch._C._autograd._profiler_enabled
 _VIEWS_WITHOUT_ALIAS = {"_unsafe_view", "unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"}
 BATCH_NORM_KERNELS = frozenset(
     {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "_native_batch_norm_legit"}
@@ -39,6 +40,7 @@ class Operation:
     is_view: bool = False
     is_pointwise: bool = False
     is_random: bool = False
+    is_aten: bool = False
 
 
 @cache
@@ -58,6 +60,7 @@ def _describe(function: Any) -> Operation:
         is_view,
         torch.Tag.pointwise in tags,
         torch.Tag.nondeterministic_seeded in tags,
+        function.namespace == "aten",
     )
 
 
@@ -71,10 +74,11 @@ def tensors_in(value: Any) -> list[Tensor]:
 class Call:
     """One call of an operation. `call["dim"]` is an argument, or `None` if there is no such one."""
 
-    __slots__ = ("args", "kwargs", "operation")
+    __slots__ = ("args", "function", "kwargs", "operation")
 
-    def __init__(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self.operation, self.args, self.kwargs = operation, args, kwargs
+    def __init__(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.function, self.operation = function, _describe(function)
+        self.args, self.kwargs = args, kwargs
 
     def __getitem__(self, name: str) -> Any:
         position = self.operation.positions.get(name, len(self.args))
@@ -117,6 +121,21 @@ class Observer:
     def read(self, tensor: Tensor) -> None:
         """Called when Python takes a tensor's values without an operation, as `tolist` does."""
 
+    def before_writes(self, tensors: Iterable[Tensor]) -> None:
+        """Called after the run, before what it wrote to these older tensors is undone."""
+
+
+def _run_unprofiled(call: Call) -> Any:
+    """A profiler has recorded this call on its way to the mode, and would count it twice."""
+    tags = getattr(call.function, "tags", None)
+    if tags is None or torch.Tag.dynamic_output_shape in tags:  # Its parts show where it waits.
+        return call.function(*call.args, **call.kwargs)
+    torch._C._autograd._enable_record_function(False)
+    try:
+        return call.function(*call.args, **call.kwargs)
+    finally:
+        torch._C._autograd._enable_record_function(True)
+
 
 class _Observing(TorchDispatchMode):
     supports_higher_order_operators = True
@@ -131,11 +150,11 @@ class _Observing(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         allow_interrupt()
-        call = Call(_describe(func), args, kwargs or {})
+        call = Call(func, args, kwargs or {})
         with torch._C.DisableTorchFunction():
             for observer in self.observers:
                 observer.before(call)
-            result = func(*args, **call.kwargs)
+            result = _run_unprofiled(call) if _is_profiled() else func(*args, **call.kwargs)
             for observer in self.observers:
                 observer.after(call, result)
         return result
@@ -150,3 +169,17 @@ def observing(observers: Sequence[Observer]) -> Iterator[None]:
         yield
     finally:
         torch._C._pop_torch_dispatch_stack(None)
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Operations run just as they are called: without modes, transforms, autocast or autograd."""
+    guards: Any = torch._C
+    with (
+        guards.DisableTorchFunction(),
+        guards._DisableTorchDispatch(),
+        guards._DisableFuncTorch(),
+        guards._DisableAutocast(),
+        torch.no_grad(),
+    ):
+        yield

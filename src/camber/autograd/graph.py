@@ -1,7 +1,7 @@
 """Reading an autograd graph: its nodes, their outputs, and what they saved."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -86,6 +86,11 @@ def creation_order(node: Node) -> int:
     return node._sequence_nr()
 
 
+def next_creation_order() -> int:
+    """That of the next node that this thread makes."""
+    return torch._C._autograd._get_sequence_nr()
+
+
 def saved(node: Node, name: str, *default: Any) -> Any:
     """A tensor or a setting that a built-in node saved, by its name in PyTorch's derivatives."""
     value = getattr(node, f"_saved_{name}", *default)
@@ -99,16 +104,27 @@ def _signed(value: Any) -> Any:
     return value - 2**64 if type(value) is int and value >= 2**63 else value
 
 
+def own_saved(node: Node) -> Iterator[tuple[Any, Tensor]]:
+    """Each tensor that the node holds itself, and the handle with which to `register_hooks`."""
+    for field in _saved_tensor_fields(node.__class__):
+        try:
+            handles = getattr(node, f"_raw{field}")
+            handles = handles if isinstance(handles, tuple) else (handles,)
+            if any(handle.unpack_hook is not None for handle in handles):
+                continue
+            values = getattr(node, _reader(field))
+        except RuntimeError:
+            continue  # It was overwritten or freed. A backward pass that needs it raises that too.
+        pairs = zip(handles, values if isinstance(values, tuple) else (values,), strict=True)
+        yield from ((handle, value) for handle, value in pairs if value is not None)
+
+
 def copy_saved(graph: Graph, is_affected: Callable[[Tensor], bool]) -> None:
     """Gives the graph its own copy of each saved tensor that `is_affected` selects."""
     for node in graph:
-        for field in _saved_tensor_fields(node.__class__):
-            handles, values = getattr(node, f"_raw{field}"), getattr(node, _reader(field))
-            if not isinstance(handles, tuple):
-                handles, values = (handles,), (values,)
-            for handle, value in zip(handles, values, strict=True):
-                if value is not None and is_affected(value):
-                    handle.register_hooks(lambda x: x.detach().clone(), lambda x: x)
+        for handle, value in own_saved(node):
+            if is_affected(value):
+                handle.register_hooks(lambda x: x.detach().clone(), lambda x: x)
         for name, value in list(vars(node).items()) if python_function(node) else ():
             if isinstance(value, Tensor) and is_affected(value):
                 setattr(node, name, value.clone())
@@ -141,6 +157,27 @@ def run_node(node: Node, *cotangents: Tensor) -> tuple[Any, ...]:
         zeros_for(outputs(source)[index]) if found is None and source is not None else found
         for found, (source, index) in zip(results, node.next_functions, strict=True)
     )
+
+
+def step_back(
+    node: Node, cotangents: Sequence[Tensor | None]
+) -> Iterator[tuple[tuple[Node, int], Tensor]]:
+    """Each input's edge with its gradient, as autograd's engine hands it on. It runs no hooks."""
+    edges = node.next_functions
+    if python_function(node):
+        forms = zip(cotangents, outputs(node), strict=True)
+        results = run_node(node, *(zeros_for(form) if x is None else x for x, form in forms))
+        results = tuple(
+            x for x, needs in zip(results, node.needs_input_grad, strict=False) if needs
+        )
+        edges = [edge for edge in edges if edge[0] is not None]
+    else:
+        results = node(*cotangents)
+        results = results if isinstance(results, tuple) else (results,)
+    for (source, index), gradient in zip(edges, results, strict=True):
+        if source is not None and gradient is not None:
+            form = outputs(source)[index]
+            yield (source, index), gradient.sum_to_size(form.shape).to(form.device, form.dtype)
 
 
 def walk(*roots: Tensor) -> Graph:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -30,6 +30,11 @@ def recording_gradients() -> AbstractContextManager[Any]:
     return torch.inference_mode(False)  # This also enables gradients.
 
 
+class SecondDerivative(Protocol):
+    def derivative(self, vector: Tensors, inputs: Sequence[Tensor]) -> list[Tensor | None]:
+        """The derivative of ⟨gradient, vector⟩ in each of `inputs`."""
+
+
 class GradientGraph:
     """The graph of a vjp in the parameters. Its derivative gives Hessian or Jacobian products."""
 
@@ -43,18 +48,17 @@ class GradientGraph:
         }
 
     def derivative(self, vector: Tensors, inputs: Sequence[Tensor]) -> list[Tensor | None]:
-        """The derivative of ⟨gradient, vector⟩ in each of `inputs`."""
-        parts = [_aligned(part.to(self._devices[name])) for name, part in vector.items()]
+        parts = [aligned(part.to(self._devices[name])) for name, part in vector.items()]
         return vjp([self._edges.get(name) for name in vector], inputs, parts)
 
 
-def _aligned(part: Tensor) -> Tensor:
+def aligned(part: Tensor) -> Tensor:
     """A model may read pairs as complex numbers, which must start at an even place in memory."""
     return part.clone() if part.shape[-1:] == (2,) and part.storage_offset() % 2 else part
 
 
 def check_symmetry(
-    graph: GradientGraph, parameters: Tensors, suspects: Iterable[str], eps: float
+    graph: SecondDerivative, parameters: Tensors, suspects: Iterable[str], eps: float
 ) -> None:
     """Checks ⟨v, Hu⟩ = ⟨u, Hv⟩ at v = Hu, which exposes most wrong second derivatives.
 
@@ -179,7 +183,7 @@ _REPAIRS: dict[str, tuple[Callable[..., Any], str]] = {
 """A plain formula for a fused node, and the names of the node's inputs, in their order."""
 
 
-def _needs_repair(node: Node) -> bool:
+def needs_repair(node: Node) -> bool:
     if kind(node) == "NativeLayerNorm":  # Its second derivative is wrong only with a bias alone.
         return node.next_functions[2][0] is not None and saved(node, "weight") is None
     # With its running statistics, a batch norm is right as it is.
@@ -208,7 +212,7 @@ def repair(graph: Graph) -> Callable[[], None]:
         A function that undoes it.
     """
     undo = ExitStack()
-    for node in filter(_needs_repair, graph):
+    for node in filter(needs_repair, graph):
         if _IS_REPAIRED not in node.metadata:
             node.metadata[_IS_REPAIRED] = True
             undo.callback(node.metadata.pop, _IS_REPAIRED)

@@ -23,6 +23,15 @@ def storage_id(tensor: Tensor) -> int | None:
     return None
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its memory, type and strides tell all about its values."""
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and storage_id(tensor) is not None
+        and not (tensor.is_conj() or tensor.is_neg() or tensor.is_quantized or tensor.is_nested)
+    )
+
+
 def view_base(tensor: Tensor) -> Tensor:
     """The tensor that this one is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
@@ -57,9 +66,22 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor if tensor.element_size() >= 4 else tensor.float()
 
 
+def as_working(tensor: Tensor, like: Tensor) -> Tensor:
+    """`tensor.to(like)`, without an operation where nothing changes."""
+    return (
+        tensor if tensor.dtype == like.dtype and tensor.device == like.device else tensor.to(like)
+    )
+
+
 def inner_product(first: Iterable[Tensor], second: Iterable[Tensor]) -> float:
     """Of two vectors that come in matching parts, in float32 at least."""
     return sum(float((widened(a) * b.detach()).sum()) for a, b in zip(first, second, strict=True))
+
+
+def absolute_sums(tensors: Iterable[Tensor]) -> Tensor:
+    """One number for each tensor, all on the device of the first."""
+    sums = [x.abs().sum(dtype=summing_dtype([x.dtype])) for x in tensors]
+    return torch.stack([x.to(sums[0].device) for x in sums])
 
 
 def rounding(dtype: torch.dtype) -> float:
@@ -86,9 +108,10 @@ def identical(first: Tensor, second: Tensor) -> bool:
     return bool(((first == second) | ((first != first) & (second != second))).all())
 
 
+@torch.no_grad()
 def first_not_finite(named: Sequence[tuple[str, Tensor]]) -> str | None:
     """The name of the first tensor that holds NaN or infinity. All are on one device."""
-    tensors = [tensor.detach() for _, tensor in named]
+    tensors = [tensor for _, tensor in named]
     sizes = [x.sum() for x in tensors] if tensors[0].is_cpu else torch._foreach_norm(tensors, 1)
     for (name, tensor), size in zip(named, torch.stack(sizes).tolist(), strict=True):
         if not math.isfinite(size) and not bool(tensor.isfinite().all()):  # A sum may overflow.

@@ -26,7 +26,7 @@ def _prepare(
     middle_of: Callable[[MicroBatch], Middle], micro_batch: MicroBatch, checks: DerivativeChecks
 ) -> Product:
     output, middle = middle_of(micro_batch)
-    jacobian = Linearization(output, checks)
+    jacobian = Linearization(output, micro_batch.cuts, checks)
 
     def product(vector: Tensors, wanted: Tensors) -> list[Tensor | None]:
         return jacobian.transposed_times(middle(jacobian.times(vector)), wanted)
@@ -43,7 +43,7 @@ def _outer_by_term(loss: BatchLoss, column: Tensor, tangent: Tensor) -> Tensor:
 
 
 def _exact(micro_batch: MicroBatch) -> Middle:
-    return micro_batch.loss.joint_hessian()
+    return (micro_batch.head or micro_batch.loss).joint_hessian()
 
 
 def _sampled(count: int, micro_batch: MicroBatch) -> Middle:

@@ -5,11 +5,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from camber.autograd.second_order import GradientGraph, Tensors
+from camber.autograd.second_order import GradientGraph, SecondDerivative, Tensors
 from camber.curvature.operator import CurvatureOperator, Product, by_name
 from camber.objective.objective import Objective
 from camber.runtime.derivative_checks import DerivativeChecks
 from camber.runtime.micro_batch import MicroBatch
+from camber.runtime.recomputation.products import gradient_graph
 
 
 class Hessian(CurvatureOperator):
@@ -37,10 +38,13 @@ class Hessian(CurvatureOperator):
 
 
 def _prepare(micro_batch: MicroBatch, checks: DerivativeChecks) -> Product:
-    graph = GradientGraph(*micro_batch.loss.start(differentiable=True), checks.plan.parameters)
+    root, cotangent = (micro_batch.head or micro_batch.loss).start(differentiable=True)
+    graph = gradient_graph(
+        root, cotangent, checks.plan.parameters, micro_batch.cuts, is_linear=False
+    )
     checks.hessian(micro_batch, graph)
     return partial(_product, graph)
 
 
-def _product(graph: GradientGraph, vector: Tensors, wanted: Tensors) -> list[Tensor | None]:
+def _product(graph: SecondDerivative, vector: Tensors, wanted: Tensors) -> list[Tensor | None]:
     return graph.derivative(vector, list(wanted.values()))

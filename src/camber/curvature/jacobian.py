@@ -7,7 +7,7 @@ from torch import Tensor
 
 from camber.autograd.bilinear import hold_fixed
 from camber.autograd.graph import walk
-from camber.autograd.second_order import GradientGraph, Tensors
+from camber.autograd.second_order import Tensors
 from camber.autograd.tensors import noise_like
 from camber.autograd.trusted import untrusted
 from camber.autograd.vjp import vjp
@@ -21,6 +21,7 @@ from camber.runtime.micro_batch import MicroBatch
 from camber.runtime.passes import Passes
 from camber.runtime.plan import Plan
 from camber.runtime.ranks import Sums
+from camber.runtime.recomputation.products import gradient_graph
 
 
 class Linearization:
@@ -30,16 +31,18 @@ class Linearization:
     works wherever double backward does.
     """
 
-    def __init__(self, output: Tensor, checks: DerivativeChecks) -> None:
+    def __init__(self, output: Tensor, cuts: tuple[int, ...], checks: DerivativeChecks) -> None:
         self.output, graph = output, walk(output)
         hold_fixed(graph)
         checks.jacobian(graph)
         # Jᵀu is linear in u, so any u will do. But an unknown backward may be singular at zero.
-        self._cotangent = (noise_like if untrusted(graph) else torch.zeros_like)(
-            output
-        ).requires_grad_()
+        is_noisy = untrusted(graph) and not cuts
+        cotangent = noise_like(output) if is_noisy else torch.zeros_like(output)
+        self._cotangent = cotangent.requires_grad_()
         with checks.linearity.paused():
-            self._transposed = GradientGraph(output, self._cotangent, checks.plan.parameters)
+            self._transposed = gradient_graph(
+                output, self._cotangent, checks.plan.parameters, cuts, is_linear=True
+            )
 
     def times(self, vector: Tensors) -> Tensor:
         tangent = self._transposed.derivative(vector, [self._cotangent])[0]
@@ -51,7 +54,7 @@ class Linearization:
 
 def _prepare(micro_batch: MicroBatch, checks: DerivativeChecks) -> Linearization:
     output = as_one_tensor(floating_tensors(micro_batch.outputs), micro_batch.samples)
-    return Linearization(output, checks)
+    return Linearization(output, micro_batch.cuts, checks)
 
 
 class Jacobian(ObjectiveOperator):

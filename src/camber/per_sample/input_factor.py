@@ -103,7 +103,7 @@ class InputFactor:
             widest: If that makes A wider than this, only its diagonal is returned.
             reorder: Permutes the given number of last axes into the order of the weight's entries.
         """
-        count = max(float(self.count), 1)
+        count = self.count.clamp(min=1)
         factor = self.moment.finish(1 / count)
         if isinstance(factor, Root):
             factor = replace(factor, rows=reorder(factor.rows, 1))

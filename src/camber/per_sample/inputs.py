@@ -9,6 +9,12 @@ from camber.per_sample.workspace import Workspace
 ALL = slice(None)
 
 
+def take(tensor: Tensor, samples: slice) -> Tensor:
+    """`tensor[samples]`, without an operation if those are all."""
+    count = tensor.shape[0]
+    return tensor if samples.indices(count) == (0, count, 1) else tensor[samples]
+
+
 class Inputs:
     """(N, T, G, I) inputs. Indexing with a slice of the samples gives theirs in the working type.
 
@@ -32,9 +38,12 @@ class Inputs:
         """Activations in half precision stay so, and are widened a chunk at a time."""
         is_copied = (tensor.dtype, tensor.device) != (like.dtype, like.device)
         is_copied |= len(tensor) > 1 and tensor.stride(0) == 0  # Rows that all samples share.
-        return Inputs(
-            lambda chunk: tensor[chunk].to(like), tuple(tensor.shape), is_copied=is_copied
-        )
+
+        def make(samples: slice) -> Tensor:
+            rows = take(tensor, samples)
+            return rows.to(like) if is_copied else rows
+
+        return Inputs(make, tuple(tensor.shape), is_copied=is_copied)
 
     def __getitem__(self, samples: slice) -> Tensor:
         return self._make(samples)

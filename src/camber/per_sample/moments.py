@@ -65,10 +65,13 @@ class SecondMoment:
             self._buffer.clear()
         return self._total
 
-    def finish(self, factor: float) -> Tensor | Root:
+    def finish(self, factor: float | Tensor) -> Tensor | Root:
         """The whole sum times `factor`. It is scaled in place, so call this once only."""
         if not self._is_allocated and self._buffer and sum(map(len, self._buffer)):
-            return Root(torch.cat(self._buffer).transpose(0, 1), factor)
+            rows = torch.cat(self._buffer).transpose(0, 1)
+            if isinstance(factor, Tensor):  # Reading it would wait for the device.
+                return Root(rows.mul_(factor.sqrt()), 1.0)
+            return Root(rows, factor)
         total = self.matrix().mul_(factor)
         for start, stop in _bands(total) if self.is_dense else ():
             total[:, start:stop, stop:] = total[:, stop:, start:stop].mT

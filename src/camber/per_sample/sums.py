@@ -10,13 +10,13 @@ _MANY_ROWS, _SMALL_PRODUCT, _ROW_GROUPS = 4096, 2**16, 8
 
 def squared_norms(rows: Tensor) -> Tensor:
     """For (n, …) rows. A long row is summed in parts, which keeps float32 accurate."""
-    rows = rows if rows.ndim == 2 else rows.reshape(len(rows), -1)
-    if rows.shape[1] <= 1024 or not rows.is_cpu:  # An accelerator sums in a tree anyway.
-        return torch.linalg.vector_norm(rows, dim=1).square()
-    width = math.gcd(rows.shape[1], 1024)
-    if width < 64:
-        return rows.square().sum(1)
-    return torch.linalg.vector_norm(rows.reshape(len(rows), -1, width), dim=2).square().sum(1)
+    entries = rows.shape[1:].numel()
+    if entries <= 1024 or not rows.is_cpu:  # An accelerator sums in a tree anyway.
+        return torch.linalg.vector_norm(rows.reshape(len(rows), entries), dim=1).square()
+    if (width := math.gcd(entries, 1024)) < 64:
+        return rows.reshape(len(rows), entries).square().sum(1)
+    parts = torch.linalg.vector_norm(rows.reshape(len(rows), -1, width), dim=2)
+    return torch.linalg.vecdot(parts, parts)
 
 
 def summed_rows(rows: Tensor, into: Tensor | None = None) -> Tensor:
@@ -40,18 +40,19 @@ def outer_products(left: Tensor, right: Tensor, into: Tensor | None = None) -> T
     Args:
         into: A tensor, which may be strided, that the sum is added to.
     """
-    left, right = left.flatten(0, -3), right.flatten(0, -3)
-    (rows, groups, outputs), inputs = left.shape, right.shape[2]
+    groups, outputs, inputs = *left.shape[-2:], right.shape[-1]
+    rows = left.shape[:-2].numel()
     if groups > 1:
-        product = left.permute(1, 2, 0) @ right.transpose(0, 1)
+        product = left.flatten(0, -3).permute(1, 2, 0) @ right.flatten(0, -3).transpose(0, 1)
     elif rows >= _MANY_ROWS and outputs * inputs <= _SMALL_PRODUCT and left.is_cpu:
         # BLAS gives each thread some entries of the result. These are few, so the rows are split.
         count = math.gcd(rows, _ROW_GROUPS)
         left, right = (x.reshape(count, rows // count, x.shape[-1]) for x in (left, right))
         product = torch.bmm(left.mT, right).sum(0, keepdim=True)
-    elif into is None:
-        product = torch.mm(left[:, 0].T, right[:, 0])[None]
     else:
-        into[0].addmm_(left[:, 0].T, right[:, 0])
+        left, right = left.reshape(rows, outputs).T, right.reshape(rows, inputs)
+        if into is None:
+            return torch.mm(left, right)[None]
+        into[0].addmm_(left, right)
         return into
     return product if into is None else into.add_(product)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from camber.autograd.tensors import mul_each, mul_each_
+from camber.autograd.tensors import as_working, mul_each, mul_each_
 from camber.base.quantities import Quantity
 from camber.capture.capture import Capture, Gradients
 from camber.quantities.job import Job
@@ -93,7 +93,7 @@ class Reducer:
 
     def accumulate(self, key: Any, value: Tensor, sign: int = 1) -> None:
         """Adds to `sums[key]`. The first value is not copied, and so never written to."""
-        value = value.to(self.job.like)
+        value = as_working(value, self.job.like)
         if key in self._owned:
             self.sums[key].add_(value, alpha=sign)
         elif key in self.sums or sign < 0:

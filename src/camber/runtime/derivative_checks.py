@@ -9,7 +9,7 @@ from torch import Tensor
 
 from camber.autograd.custom_functions import check_custom_functions
 from camber.autograd.graph import Graph, coarsest_dtype, is_custom, kind, walk
-from camber.autograd.second_order import GradientGraph, check_symmetry
+from camber.autograd.second_order import GradientGraph, SecondDerivative, check_symmetry
 from camber.autograd.trusted import untrusted
 from camber.runtime.evaluation import Evaluator
 from camber.runtime.forward_pass import Samples
@@ -44,7 +44,7 @@ class DerivativeChecks:
         self._once("custom functions", _custom_types(graph), check)
         return graph
 
-    def hessian(self, micro_batch: MicroBatch, gradient: GradientGraph | None = None) -> None:
+    def hessian(self, micro_batch: MicroBatch, gradient: SecondDerivative | None = None) -> None:
         """Refuses a wrong second derivative. It uses the graph of the `gradient`, if given."""
         loss = micro_batch.loss
         parameters = self.plan.parameters

@@ -1,22 +1,28 @@
 """Runs an objective's model, loss and penalty."""
 
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from camber import cpu
+from camber.autograd import chunks
 from camber.autograd.bilinear import BILINEAR
 from camber.autograd.graph import walk
 from camber.autograd.modules import own_buffers, own_parameters, refresh_derived_weights
+from camber.autograd.second_order import needs_repair
 from camber.base.errors import CamberError
 from camber.cpu.channels_last import ChannelsLast
 from camber.objective import batches
 from camber.objective.forward import run_forward
+from camber.objective.losses.head import LinearCall, find_head, noting_linear_calls
 from camber.objective.losses.recognition import Recorder
 from camber.objective.objective import Objective
-from camber.runtime.forward_pass import ForwardPass, GraphSize, Samples
+from camber.runtime.forward_pass import ForwardPass, Samples
 from camber.runtime.isolation import records
 from camber.runtime.isolation.bounds import bounds_checks
 from camber.runtime.isolation.runner import Attempt, Runner
@@ -24,7 +30,16 @@ from camber.runtime.isolation.state import Changes, Tripwire
 from camber.runtime.loss_evaluation import LossEvaluator
 from camber.runtime.micro_batch import MicroBatch
 from camber.runtime.plan import Plan
+from camber.runtime.recomputation.footprint import (
+    WORKING_FACTOR,
+    Footprint,
+    GraphSize,
+    require_room,
+)
+from camber.runtime.recomputation.tape import Tape
 from camber.tracing.trace import Trace
+
+_LARGEST_SCORES = 2**26  # In bytes. Attention with more is worked through in chunks.
 
 
 class Evaluator:
@@ -56,6 +71,7 @@ class Evaluator:
             is_probe: Whether camber has put the samples together, so that the model may fail.
         """
         objective, plan, seen = self.objective, self.plan, list[Any]()
+        order = plan.order if order is None else order
         batch = batches.on_device(samples.batch, plan.like.device)
 
         def run_model(attempt: Attempt) -> tuple[Any, Any]:
@@ -66,24 +82,42 @@ class Evaluator:
                 attempt.observers.append(trace)
             # What all samples share does not grow with their number, which is what a probe is for.
             size = GraphSize(trace.label if trace and is_probe else None)
-            attempt.observers.append(size)
+            tape, calls = self._tape(size, samples, order, is_probe), list[LinearCall]()
+            attempt.observers += size, tape
+            attempt.checkpoint = tape.checkpoint
             self._equip(attempt, is_probe)
+            if order > 1:
+                attempt.overrides |= noting_linear_calls(calls, plan.memory // 32)
+                attempt.overrides[F.scaled_dot_product_attention] = partial(
+                    chunks.attention, min(plan.memory // 64, _LARGEST_SCORES)
+                )
             attempt.overrides |= recorder.overrides() if objective.loss is None else {}
-            with plan.record(objective.model, copy) if plan.record else nullcontext() as notes:
+            recording = plan.record(objective.model, copy) if plan.record else nullcontext()
+            with closing(tape), recording as notes:
                 output, target = run_forward(
                     objective.model, objective.loss, objective.forward, copy
                 )
+                footprint = tape.footprint
             if len(self.runner.devices) > 1 and objective.forward is None:
                 target = batches.on_device(target, batches.tensors(output)[0].device)
-            seen[:] = size.bytes + batches.size_in_bytes(copy), trace, recorder, notes
+            made = size.bytes + batches.size_in_bytes(copy)
+            seen[:] = made, footprint, calls, trace, recorder, notes
             return output, target
 
         faster = None if plan.reads_graph or is_probe else BILINEAR
-        run = self.runner.run(
-            run_model, seed, plan.order if order is None else order, faster=faster
-        )
+        run = self.runner.run(run_model, seed, order, faster=faster)
         self._note_replacements(run.changes)
         return ForwardPass(samples, seed, run, *seen)
+
+    def _tape(self, size: GraphSize, samples: Samples, order: int, is_probe: bool) -> Tape:
+        memory, runner = self.plan.memory, self.runner
+
+        def check(footprint: Footprint) -> None:
+            if not is_probe and footprint.peak(order) > 2 * memory:
+                require_room(footprint.peak(order), memory, samples.count, is_partial=True)
+
+        room = memory // (WORKING_FACTOR * max(order, 1))
+        return Tape(runner.modules, runner.replayer, size, room, check)
 
     def _equip(self, attempt: Attempt, is_probe: bool) -> None:
         def give_up() -> None:
@@ -132,10 +166,17 @@ class Evaluator:
         outputs = forward.outputs() if self.objective.loss is None else run.result[0]
         loss, has_hooks = self.losses.of_pass(forward)
         trace = forward.trace if is_proved else None
+        graph, footprint = walk(loss.output), forward.footprint
+        # Going block by block runs no hooks, neither the user's nor those that repair a node.
+        is_whole = has_hooks or (footprint.cuts and any(map(needs_repair, graph)))
+        calls = () if has_hooks or self.plan.reads_graph else forward.linear_calls
+        heads = (find_head(loss, x) for x in calls if not run.changes.touches(x.operands))
+        # One of the recomputed blocks is in memory at a time.
+        forgotten = max(footprint.dropped - 2 * footprint.held - footprint.largest, 0)
         return MicroBatch(
             loss,
-            walk(loss.output),
-            forward.size,
+            graph,
+            forward.size - (0 if is_whole else forgotten),
             forward.seed,
             outputs,
             forward.samples.batch,
@@ -144,8 +185,18 @@ class Evaluator:
             is_random=run.is_random,
             changes=run.changes,
             linearity=self.runner.linearity,
+            cuts=() if is_whole else footprint.cuts,
+            head=next(heads, None),
             notes=forward.notes,
         )
+
+    def require_fit(self, forward: ForwardPass, micro_batch: MicroBatch) -> None:
+        """Refuses a micro-batch before any backward pass, if the job's cannot fit in `memory`."""
+        plan, cuts = self.plan, () if self.plan.reads_graph else micro_batch.cuts
+        copies = 0 if micro_batch.head else 3 if plan.order > 1 else 1
+        at_output = copies * micro_batch.loss.output.numel() * plan.like.element_size()
+        peak = replace(forward.footprint, cuts=cuts).peak(plan.order, at_output)
+        require_room(peak if plan.order else 0, plan.memory, micro_batch.samples)
 
     def penalty(self) -> Tensor | None:
         """The penalty, with its graph."""

@@ -1,17 +1,16 @@
 """One forward pass of the model, with what camber learns from watching it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from camber.autograd.dispatch import Call, Observer, tensors_in
 from camber.objective import batches
 from camber.objective.batches import Batch
+from camber.objective.losses.head import LinearCall
 from camber.objective.losses.recognition import Recorder
 from camber.runtime.isolation.runner import Run
+from camber.runtime.recomputation.footprint import Footprint
 from camber.tracing.labels import Axis, Mixed, One
 from camber.tracing.trace import Trace
 
@@ -55,37 +54,14 @@ class Samples:
                 trace.start(leaf, Axis(0, len(leaf) // count))
 
 
-class GraphSize(Observer):
-    """Adds up the bytes that a forward pass makes. The graph holds about half of them or more.
-
-    Args:
-        counts: Selects the tensors to count.
-    """
-
-    def __init__(self, counts: Callable[[Tensor], Any] | None = None) -> None:
-        self._counts, self._differentiable, self._largest = counts, 0, 0
-
-    @property
-    def bytes(self) -> int:
-        """A tensor outside the graph counts if it is larger, as a frozen backbone's can be."""
-        return max(self._differentiable, self._largest)
-
-    def after(self, call: Call, result: Any) -> None:
-        if call.operation.is_view or call.operation.written:
-            return
-        made = filter(self._counts, tensors_in(result)) if self._counts else tensors_in(result)
-        size = sum(tensor.nbytes for tensor in made if tensor.layout is torch.strided)
-        self._largest = max(self._largest, size)
-        if torch.is_grad_enabled() and any(tensor.requires_grad for _, tensor in call.operands()):
-            self._differentiable += size
-
-
 @dataclass(frozen=True)
 class ForwardPass:
     """One run of the model.
 
     Attributes:
         run: Its result is the output and the target, or the loss and `None`.
+        size: The bytes that it made, with those of the batch.
+        linear_calls: The last large one, which may be the head of a language model.
         known_losses: The calls of known losses, if `forward` computes the loss itself.
         notes: What `Plan.record` gave.
     """
@@ -94,6 +70,8 @@ class ForwardPass:
     seed: int
     run: Run[tuple[Any, Any]]
     size: int
+    footprint: Footprint
+    linear_calls: list[LinearCall]
     trace: Trace | None
     known_losses: Recorder
     notes: Any

@@ -12,7 +12,7 @@ from camber.runtime.fingerprint import Fingerprint
 from camber.runtime.micro_batch import MicroBatch
 from camber.runtime.passes import Pass, Passes
 from camber.runtime.ranks import Counts, Sums
-from camber.runtime.splitting import WORKING_FACTOR
+from camber.runtime.recomputation.footprint import WORKING_FACTOR
 
 Prepared = TypeVar("Prepared")
 

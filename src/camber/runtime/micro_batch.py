@@ -10,6 +10,7 @@ from camber.autograd.hooks import LinearityMonitor
 from camber.base.errors import CamberError
 from camber.objective.batches import Batch
 from camber.objective.losses.base import BatchLoss
+from camber.objective.losses.head import LinearHead
 from camber.runtime.isolation.state import Changes
 from camber.tracing.labels import Label
 
@@ -31,6 +32,8 @@ class MicroBatch:
         may_have_hooks: Whether the graph may have hooks, which it does not show.
         is_random: Whether the model drew random numbers.
         changes: What the forward pass did to the model's state. That has been undone.
+        cuts: Where its blocks start, if second derivatives are to be taken block by block.
+        head: Stands in for `loss` in products, if the output is a large linear map's.
         notes: What `Plan.record` gave.
     """
 
@@ -48,6 +51,8 @@ class MicroBatch:
     is_random: bool = False
     changes: Changes = field(default_factory=Changes)
     linearity: LinearityMonitor = field(default_factory=LinearityMonitor)
+    cuts: tuple[int, ...] = ()
+    head: LinearHead | None = None
     notes: Any = None
 
     @property

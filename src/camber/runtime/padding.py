@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from camber.autograd.dispatch import unobserved
 from camber.objective.forward import is_encoder_decoder
 
 _NAME = "attention_mask"
@@ -54,7 +55,8 @@ def attention_masks(model: nn.Module, batch: Any) -> Iterator[list[Tensor]]:
             if _position(module) is not None:
                 stack.callback(module.register_forward_pre_hook(hook, with_kwargs=True).remove)
         yield masks
-    several = any(not torch.equal(mask, masks[0]) for mask in masks)
+    with unobserved():  # A trace would take this for the model's own reading of its samples.
+        several = any(not torch.equal(mask, masks[0]) for mask in masks[1:])
     if masks and (several or is_encoder_decoder(model)):
         # Which layer each mask governs is not known, so one that fits no layer stands for them.
         masks[:] = [masks[0][:0]]

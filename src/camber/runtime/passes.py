@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from weakref import WeakSet
 
+import torch
 from torch import Tensor
 
 from camber.autograd.graph import depends_on, leaf_nodes
@@ -176,11 +177,10 @@ class Pass:
                 f"The model treats one micro-batch unlike those that were checked: {obstacle}. "
                 "Use smaller batches in place of `micro_batch`, or raise `memory`."
             )
-        if not self.plan.per_sample:
-            return evaluator.micro_batch(forward)
-        mixing = forward.mixing()
-        micro_batch = evaluator.micro_batch(forward, is_proved=mixing is None)
-        if micro_batch.loss.owner is None:
+        mixing = forward.mixing() if self.plan.per_sample else None
+        micro_batch = evaluator.micro_batch(forward, is_proved=self.plan.per_sample and not mixing)
+        evaluator.require_fit(forward, micro_batch)
+        if not self.plan.per_sample or micro_batch.loss.owner is None:
             return micro_batch
         return replace(micro_batch, coupling=find_coupling(evaluator, forward, mixing))
 
@@ -194,9 +194,12 @@ class Pass:
             raise InvalidArgument(
                 f"reduction={objective.reduction!r}, but the loss is a {loss.reduction}."
             )
-        output = loss.output.detach()
-        has_nan = math.isnan(output.sum(dtype=self.plan.like.dtype)) and bool(output.isnan().any())
-        if has_nan or not math.isfinite(float(loss.total.detach())):
+        # One read, right after the loss has counted its terms, is all that the host waits for.
+        output, like = loss.output.detach(), self.plan.like
+        sums = output.sum(dtype=like.dtype), loss.total.detach().to(output.device, like.dtype)
+        of_output, total = torch.stack(sums).tolist()
+        has_nan = math.isnan(of_output) and bool(output.isnan().any())
+        if has_nan or not math.isfinite(total):
             raise CamberError(
                 f"The {'output' if has_nan else 'loss'} is not finite on batch "
                 f"{micro_batch.batch_index} (counted from 0). Look for NaN or infinity in that "

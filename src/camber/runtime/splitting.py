@@ -23,11 +23,10 @@ from camber.runtime.evaluation import Evaluator
 from camber.runtime.forward_pass import ForwardPass, Samples
 from camber.runtime.isolation.state import Changes
 from camber.runtime.micro_batch import MicroBatch
+from camber.runtime.recomputation.footprint import WORKING_FACTOR
+from camber.runtime.recomputation.tape import repeated_modules
 from camber.runtime.weighting import Weighting, evaluation_mode, totals_agree
 from camber.tracing.constants import ConstantsTrace
-
-WORKING_FACTOR = 3
-"""With its cotangents and its gradient's graph, a micro-batch takes this many times its graph."""
 
 _MARGIN = 2
 
@@ -101,9 +100,11 @@ class Splitter:
             obstacle, is_checked = self._check_loss(samples, slices, index, is_alone)
         if obstacle is None:
             return slices, is_checked
+        # Recomputation may save it. That needs at least the largest block's share.
+        blocks = len(repeated_modules(self.evaluator.runner.modules))
         require_fit(
             f"A batch of {count} samples",
-            count * first.sample_bytes,
+            count * first.sample_bytes // max(blocks, 1),
             f"It cannot be cut into micro-batches, because {obstacle}. Use smaller batches, or "
             "raise `memory`.",
             budget=self.plan.memory,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from camber.autograd.graph import Node, kind, python_function
+from camber.autograd.tensors import as_working
 from camber.capture.ownership import RowOwners
 from camber.per_sample.factored import Factored
 from camber.per_sample.workspace import Workspace
@@ -43,7 +44,8 @@ class Sorter:
 
     def __call__(self, tensor: Tensor, axes: int = 1) -> Tensor:
         """A tensor whose first `axes` axes run over the rows, as (N, T, …) in its own type."""
-        tensor = tensor.to_dense() if torch.is_grad_enabled() else tensor.to_dense().detach()
+        tensor = tensor if tensor.layout is torch.strided else tensor.to_dense()
+        tensor = tensor.detach() if tensor.requires_grad and not torch.is_grad_enabled() else tensor
         if self.owners is not None:
             return self._copied(self.owners.by_sample(tensor, axes))
         rows = tensor.reshape(-1, *tensor.shape[axes:])
@@ -51,7 +53,7 @@ class Sorter:
 
     def widened(self, tensor: Tensor, axes: int = 1) -> Tensor:
         """The same in the working type."""
-        return self(tensor, axes).to(self.workspace.like)
+        return as_working(self(tensor, axes), self.workspace.like)
 
     @property
     def valid(self) -> Tensor | None:

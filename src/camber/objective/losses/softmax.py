@@ -4,24 +4,28 @@ A term is −Σ_c q_c log p_c with p = softmax(z), and its Hessian is (Σ q)(dia
 here subtracts from 1, so all stay accurate, and positive semi-definite, at confident predictions.
 """
 
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from camber.autograd.tensors import uniform, widened
+from camber.autograd.chunks import by_rows
+from camber.autograd.overrides import is_transformed
+from camber.autograd.tensors import summing_dtype, uniform, widened
 from camber.objective.losses.base import Factors, KnownLoss, SignedCotangent, signed_roots
 from camber.objective.losses.links import log_probabilities
 
+_CPU_CHUNK, _CHUNK = 2**21, 2**25  # The most logits that are worked on at once.
 
-class _Gradient(torch.autograd.Function):
+
+class GradientOf(torch.autograd.Function):
     """The loss gradient as a function of the logits, with the closed-form Hessian as derivative."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, loss: "CrossEntropy") -> Tensor:
+    def forward(ctx: Any, logits: Tensor, loss: Any) -> Tensor:
         ctx.loss = loss
         return loss.gradient().to(logits.dtype)
 
@@ -41,10 +45,18 @@ class CrossEntropy(KnownLoss):
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
     ) -> None:
-        wide = widened(input)
+        wide = widened(input.new_empty(0))
         self.class_weights = None if weight is None else weight.to(wide)
         self.smoothing, self.soft = label_smoothing, target.is_floating_point()
-        values = self._values(wide, target, ignore_index)
+        step = max((_CPU_CHUNK if input.is_cpu else _CHUNK) // input.shape[1:].numel(), 1)
+        self._rows = [slice(start, start + step) for start in range(0, len(input), step)]
+        terms_of = partial(self._values, self.class_weights, label_smoothing, ignore_index)
+        if len(self._rows) > 4 and not (
+            is_transformed() or (weight is not None and weight.requires_grad)
+        ):
+            values = by_rows(terms_of, self._rows, input, target)  # This saves no log-softmax.
+        else:
+            values, self._rows = terms_of(input, target), [slice(None)]
         if self.soft:
             self.target = self._as_blocks(target.detach().to(wide))
             super().__init__(input, values, values.numel(), values.numel())
@@ -57,15 +69,41 @@ class CrossEntropy(KnownLoss):
         if self.class_weights is not None:
             self.target_weights *= self.class_weights.detach()[self.target]
             count = float(self.target_weights.sum())
+        self._has_ignored = terms < self.counted.numel()
         super().__init__(input, values, count, terms)
 
     @staticmethod
     def accepts(input: Tensor, target: Tensor) -> bool:
         return input.ndim > 1 and input.numel() > 0
 
-    def _values(self, input: Tensor, target: Tensor, ignore_index: int) -> Tensor:
-        options: Any = {"ignore_index": ignore_index, "label_smoothing": self.smoothing}
-        return F.cross_entropy(input, target, self.class_weights, reduction="none", **options)
+    @staticmethod
+    def _values(
+        weight: Any, smoothing: float, ignored: int, input: Tensor, target: Tensor
+    ) -> Tensor:
+        options: Any = {"ignore_index": ignored, "label_smoothing": smoothing}
+        return F.cross_entropy(widened(input), target, weight, reduction="none", **options)
+
+    def chunks(self) -> Iterator[tuple[slice, "CrossEntropy"]]:
+        """A few rows at a time, each with a loss that serves for its derivatives in the output."""
+        if len(self._rows) == 1:
+            yield slice(None), self
+            return
+        by_row = ["output", "target", "scale", *([] if self.soft else ["counted"])]
+        for rows in self._rows:
+            part = object.__new__(type(self))
+            vars(part).update({name: getattr(self, name).detach()[rows] for name in by_row})
+            part.class_weights, part.smoothing = self.class_weights, self.smoothing
+            part.soft, part._has_ignored, part._rows = self.soft, not self.soft, [slice(None)]
+            yield rows, part
+
+    def _from_chunks(self, compute: Callable[[slice, "CrossEntropy"], Tensor]) -> Tensor:
+        """A tensor like the output, beside which nothing as large is made."""
+        if len(self._rows) == 1:
+            return compute(slice(None), self)
+        whole = self.output.new_empty(self.output.shape, dtype=summing_dtype([self.output.dtype]))
+        for rows, part in self.chunks():
+            whole[rows] = compute(rows, part)
+        return whole
 
     @staticmethod
     def _as_blocks(tensor: Tensor) -> Tensor:
@@ -81,7 +119,7 @@ class CrossEntropy(KnownLoss):
 
     def _softmax(self) -> Tensor:
         found = widened(self._as_blocks(self.output.detach())).softmax(-1)
-        if not self.soft and self.terms < self.counted.numel():
+        if not self.soft and self._has_ignored:
             found.masked_fill_(~self.counted[..., None], 1 / found.shape[-1])  # Those may be NaN.
         return found
 
@@ -96,7 +134,7 @@ class CrossEntropy(KnownLoss):
         if self.soft:
             mass = (1 - self.smoothing) * self.target + self.smoothing / classes
         elif self.smoothing:
-            each = self.counted.to(self.target_weights.dtype) * (self.smoothing / classes)
+            each = self.counted.to(summing_dtype([self.output.dtype])) * (self.smoothing / classes)
             mass = each[..., None].expand(-1, -1, classes)
         else:
             return None
@@ -116,6 +154,9 @@ class CrossEntropy(KnownLoss):
         return blocks.scatter_(-1, at, -blocks.scatter_(-1, at, 0).sum(-1, keepdim=True))
 
     def gradient(self) -> Tensor:
+        return self._from_chunks(lambda rows, part: part._gradient())
+
+    def _gradient(self) -> Tensor:
         blocks = self._softmax().mul_(self.scale[..., None])  # In place, as it can be huge.
         if self._spread_mass is not None:
             blocks -= self._spread_mass
@@ -124,10 +165,13 @@ class CrossEntropy(KnownLoss):
 
     def start(self, *, differentiable: bool = False) -> tuple[Tensor, Tensor]:
         if differentiable:
-            return self.output, _Gradient.apply(self.output, self)
+            return self.output, GradientOf.apply(self.output, self)
         return super().start()
 
     def hessian_times(self, tangent: Tensor) -> Tensor:
+        return self._from_chunks(lambda rows, part: part._hessian_times(tangent[rows]))
+
+    def _hessian_times(self, tangent: Tensor) -> Tensor:
         blocks, p = self._as_blocks(tangent), self.probabilities
         weighted = (blocks - blocks.gather(-1, self._likeliest)).to(p.dtype).mul_(p)
         weighted.addcmul_(p, weighted.sum(-1, keepdim=True), value=-1)
@@ -155,13 +199,25 @@ class CrossEntropy(KnownLoss):
         self, count: int, generator: torch.Generator
     ) -> Iterator[SignedCotangent]:
         """The gradients at labels drawn from p."""
-        p = self.probabilities
-        cumulative = p.cumsum(-1).contiguous()
+
+        def column(level: Tensor, root: Tensor, rows: slice, part: CrossEntropy) -> Tensor:
+            threshold = level[rows] * part._cumulative[..., -1:]
+            labels = torch.searchsorted(part._cumulative, threshold, right=True)
+            blocks = root[rows, :, None] * part.probabilities
+            return part.as_output(self._balanced(blocks, labels.clamp_(max=self.rank())))
+
+        # Only class weights and soft targets can be negative, and a look would wait for the device.
+        is_plain = self.class_weights is None and not self.soft
+        share = self.scale / count
+        roots = [(1, share.sqrt())] if is_plain else list(signed_roots(share))
         for _ in range(count):
-            level = uniform((*p.shape[:2], 1), p, generator) * cumulative[..., -1:]
-            labels = torch.searchsorted(cumulative, level, right=True).clamp_(max=self.rank())
-            for sign, root in signed_roots(self.scale / count):
-                yield sign, self.as_output(self._balanced(root[..., None] * p, labels))
+            level = uniform((*self.scale.shape, 1), self.scale, generator)
+            for sign, root in roots:
+                yield sign, self._from_chunks(partial(column, level, root))
+
+    @cached_property
+    def _cumulative(self) -> Tensor:
+        return self.probabilities.cumsum(-1).contiguous()
 
     def sum_by_term(self, entries: Tensor) -> Tensor:
         return entries.sum(1, keepdim=True)
@@ -174,10 +230,11 @@ class NegativeLogLikelihood(CrossEntropy):
     the link's Jacobian leaves diag p − ppᵀ unchanged, the GGN is that of the cross-entropy at y.
     """
 
-    def _values(self, input: Tensor, target: Tensor, ignore_index: int) -> Tensor:
-        return F.nll_loss(
-            input, target, self.class_weights, ignore_index=ignore_index, reduction="none"
-        )
+    @staticmethod
+    def _values(
+        weight: Any, smoothing: float, ignored: int, input: Tensor, target: Tensor
+    ) -> Tensor:
+        return F.nll_loss(widened(input), target, weight, ignore_index=ignored, reduction="none")
 
     @cached_property
     def scale(self) -> Tensor:

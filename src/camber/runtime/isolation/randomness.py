@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from camber.autograd.dispatch import Call
 from camber.objective.seeds import GLOBAL_GENERATOR_LOCK, mix_seed
 
 TORCH, NUMPY, PYTHON = GENERATORS = ("torch", "numpy", "python")
@@ -79,6 +80,32 @@ def _functions_of(generator: Any) -> _Generator:
     return _Generator(
         lambda: _comparable(generator.get_state(legacy=False)), generator.set_state, generator.seed
     )
+
+
+class RandomState(NamedTuple):
+    """The state of the generator that an operation is about to draw from."""
+
+    generator: _Generator
+    state: Any
+
+    @classmethod
+    def before(cls, call: Call) -> "RandomState":
+        if (own := call["generator"]) is not None:
+            generator = _functions_of(own)
+        else:
+            devices = [call["device"], *(tensor.device for _, tensor in call.operands())]
+            generator = _torch_generator(list(filter(None, devices))[:1])
+        return cls(generator, generator.state())
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        with GLOBAL_GENERATOR_LOCK:
+            present = self.generator.state()
+            self.generator.restore(self.state)
+            try:
+                yield
+            finally:
+                self.generator.restore(present)
 
 
 def _named_generators(frame: FrameType) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 import inspect
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 from weakref import WeakKeyDictionary
@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from camber.autograd import overrides
 from camber.autograd.dispatch import Call, Observer, observing
-from camber.autograd.eager import eager
+from camber.autograd.eager import Checkpoint, eager
 from camber.autograd.graph import Graph, is_custom, walk
 from camber.autograd.hooks import LinearityMonitor, secure
 from camber.autograd.overrides import Overrides, Overriding
@@ -27,6 +27,7 @@ from camber.objective import batches
 from camber.runtime.isolation import records
 from camber.runtime.isolation.randomness import GENERATORS, OWN_GENERATORS, TORCH, Randomness
 from camber.runtime.isolation.state import Changes, Isolation, exposed, restoring_buffers
+from camber.runtime.recomputation.replay import Replayer
 
 Result = TypeVar("Result")
 
@@ -60,11 +61,16 @@ class _Restart(BaseException):
 
 
 class Attempt(Observer):
-    """One try at a run. The function that is run may add its own observers and overrides."""
+    """One try at a run. The function that is run may add its own observers and overrides.
+
+    Attributes:
+        checkpoint: Gives the context that a checkpointed part of the code runs in.
+    """
 
     def __init__(self, table: Overrides, randomness: Randomness) -> None:
         self.overrides, self._randomness = table, randomness
         self.observers: list[Observer] = [self]
+        self.checkpoint: Checkpoint = nullcontext
         self.is_abandoned = self.has_hooks = False
 
     def restart(self) -> NoReturn:
@@ -94,6 +100,7 @@ class Runner:
 
     Attributes:
         linearity: Watches the user's code in the backward passes through all these graphs.
+        replayer: Recomputes what they have forgotten.
     """
 
     def __init__(
@@ -116,7 +123,7 @@ class Runner:
         self._randomness = Randomness(self.devices, used)
         self._users_flags: dict[int, bool] = {}
         self._has_backward_code = self._has_frozen = self._reads_flags = False
-        self._session = ExitStack()
+        self._session, self.replayer = ExitStack(), Replayer()
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -125,6 +132,7 @@ class Runner:
         with ExitStack() as stack:
             self._session = stack
             stack.enter_context(held_interrupts())
+            stack.enter_context(self.replayer.session())
             if self._has_backward_code:
                 stack.enter_context(restoring_buffers(self.modules))
             stack.enter_context(full_float32())
@@ -192,7 +200,7 @@ class Runner:
             with ExitStack() as stack:
                 self._freeze(stack, order)
                 stack.enter_context(self._randomness.seeded(seed, isolation.generators))
-                stack.enter_context(eager())
+                stack.enter_context(eager(lambda: attempt.checkpoint()))
                 # A cached cast would tie the graphs of different batches together.
                 kind, is_on = self.devices[0].type, self._autocast is not None
                 stack.enter_context(torch.autocast(kind, self._autocast, is_on, False))
@@ -209,9 +217,12 @@ class Runner:
             if not attempt.is_abandoned or isinstance(error, KeyboardInterrupt):
                 raise
         finally:
+            for observer in attempt.observers:
+                observer.before_writes(isolation.written)
             # These refer back to the attempt, and that cycle would keep graphs alive.
             attempt.overrides.clear()
             attempt.observers.clear()
+            attempt.checkpoint = nullcontext
             result, changes = isolation.finish(result)
         return result, changes
 

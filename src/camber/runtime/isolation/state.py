@@ -201,12 +201,17 @@ class Isolation(Observer):
         elif call.operation.name == "lift_fresh" and result.untyped_storage().resizable():
             self._new_memory.add(storage_id(result))  # NumPy's memory would not be resizable.
 
+    @property
+    def written(self) -> list[Tensor]:
+        """The older tensors that the run has written to."""
+        return [alias for _, alias, _ in self._backups.values()]
+
     def finish(self, result: Any) -> tuple[Any, Changes]:
         """Undoes all changes. The result and its graph first get copies of what was written."""
         containers = [(c, c.copy()) for c, old in self._containers if not _is_unchanged(c, old)]
         containers += [(container, container.copy()) for container in filter(None, self._empty)]
         data = [(x, x.data) for x, old in self._data if not _is_same_view(x, old)]
-        values = [(alias, alias.clone()) for _, alias, _ in self._backups.values()]
+        values = [(alias, alias.clone()) for alias in self.written]
         try:
             if written := {storage_id(tensor) for tensor, _ in (*values, *data)}:
                 stored = [records.contents(new) for _, new in containers]
