@@ -32,6 +32,19 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
+def stored_tensors(tensor: Tensor) -> list[Tensor]:
+    """The strided tensors that hold a sparse, quantised or wrapped tensor's values."""
+    if is_plain(tensor):
+        return [tensor]
+    if hasattr(tensor, "__tensor_flatten__"):
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [x for own in inner if isinstance(own, Tensor) for x in stored_tensors(own)]
+    if tensor.layout is not torch.strided:
+        sparse = tensor.to_sparse().coalesce()
+        return [sparse.indices(), sparse.values()]
+    return [tensor.int_repr() if tensor.is_quantized else tensor.resolve_conj().resolve_neg()]
+
+
 def view_base(tensor: Tensor) -> Tensor:
     """The tensor that this one is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base

@@ -19,45 +19,61 @@ Result = TypeVar("Result")
 _REDUCED = ("tf32", "bf16")
 
 
-class _TorchSwitches:
-    """Turns off PyTorch's reduced float32 precision.
+_LEVELS = ("highest", "high", "medium")  # As in `torch.set_float32_matmul_precision`.
 
-    Its switches are global, so the first thread to enter sets them and the last one resets them.
+
+class _TorchSwitches:
+    """Sets PyTorch's precision of float32.
+
+    Its switches are global. They follow the strictest level that a thread is asking for, and the
+    last thread to leave resets them.
     """
 
     def __init__(self) -> None:
-        self._lock, self._holders, self._undo = threading.Lock(), 0, ExitStack()
+        self._lock, self._undo = threading.Lock(), ExitStack()
+        self._asked: dict[int, list[str]] = {}
+        self._level: str | None = None
 
-    def __enter__(self) -> None:
+    @contextmanager
+    def at(self, level: str) -> Iterator[None]:
+        thread = threading.get_ident()
         with self._lock:
-            if not self._holders:
-                self._set(sys.modules["torch"])
-            self._holders += 1
+            self._asked.setdefault(thread, []).append(level)
+            self._follow()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._asked[thread].pop()
+                self._asked = {key: own for key, own in self._asked.items() if own}
+                self._follow()
 
-    def __exit__(self, *exception: object) -> None:
-        with self._lock:
-            self._holders -= 1
-            if not self._holders:
-                self._undo.close()
+    def _follow(self) -> None:
+        level = min((own[-1] for own in self._asked.values()), key=_LEVELS.index, default=None)
+        if level != self._level:
+            self._undo.close()
+            self._level = level
+            if level is not None:
+                self._set(sys.modules["torch"], level)
 
-    def _set(self, torch: Any) -> None:
+    def _set(self, torch: Any, level: str) -> None:
         backends, has_gpu = torch.backends, torch.cuda.is_initialized()
         kernels = [backends.cuda.matmul, backends.mkldnn.matmul, backends.mkldnn.conv]
         kernels += [backends.cudnn.conv, backends.cudnn.rnn] if has_gpu else []
-        if not any(kernel.fp32_precision in _REDUCED for kernel in kernels):
+        if level == "highest" and not any(kernel.fp32_precision in _REDUCED for kernel in kernels):
             return
         self._undo.callback(_reset, [(kernel, kernel.fp32_precision) for kernel in kernels])
         # PyTorch has two older switches, which models still read (`cudnn.flags` does). Reading one
         # raises if it disagrees with `fp32_precision`. So set them too, unless they raise already.
         with suppress(RuntimeError):
-            if has_gpu and backends.cudnn.allow_tf32:
+            if level == "highest" and has_gpu and backends.cudnn.allow_tf32:
                 backends.cudnn.allow_tf32 = False
                 self._undo.callback(setattr, backends.cudnn, "allow_tf32", True)
         with suppress(RuntimeError):
-            if (level := torch.get_float32_matmul_precision()) != "highest":
-                torch.set_float32_matmul_precision("highest")
-                self._undo.callback(torch.set_float32_matmul_precision, level)
-        for kernel in kernels:
+            if (before := torch.get_float32_matmul_precision()) != level:
+                torch.set_float32_matmul_precision(level)
+                self._undo.callback(torch.set_float32_matmul_precision, before)
+        for kernel in kernels if level == "highest" else ():
             if kernel.fp32_precision in _REDUCED:
                 kernel.fp32_precision = "ieee"
 
@@ -69,7 +85,8 @@ def _reset(settings: list[tuple[Any, str]]) -> None:
                 kernel.fp32_precision = value
 
 
-_torch_switches = _TorchSwitches()
+torch_float32 = _TorchSwitches().at
+"""A context for a level. "high" allows TF32 in matrix products, and "medium" bfloat16 too."""
 
 
 @contextmanager
@@ -77,7 +94,7 @@ def full_float32() -> Iterator[None]:
     """No TF32 and no bfloat16 in place of float32, in the frameworks that are loaded."""
     with ExitStack() as stack:
         if sys.modules.get("torch"):
-            stack.enter_context(_torch_switches)
+            stack.enter_context(torch_float32("highest"))
         if jax := sys.modules.get("jax"):
             stack.enter_context(jax.default_matmul_precision("highest"))
         yield

@@ -70,7 +70,7 @@ class Jacobian(ObjectiveOperator):
         sizes: list[int] = []
 
         def count(parts: Iterator[Linearization]) -> Sums:
-            sizes.extend(part.output.numel() for part in parts)
+            sizes[:] = (part.output.numel() for part in parts)
             return {}
 
         graphs.run(count, dict)
@@ -87,10 +87,10 @@ class Jacobian(ObjectiveOperator):
         return jacobian_product([x._graphs.passes for x in sides], (self.shape[0], other.shape[0]))
 
     def _multiply(self, V: Tensor) -> Tensor:
-        blocks = [V.new_zeros(0, V.shape[1])]
+        blocks: list[Tensor] = []
 
         def work(parts: Iterator[Linearization]) -> Sums:
-            vectors = by_name(V, self._layout)
+            vectors, blocks[:] = by_name(V, self._layout), [V.new_zeros(0, V.shape[1])]
             for part in parts:
                 blocks.append(torch.stack([part.times(v).flatten() for v in vectors], 1).to(V))
             return {}

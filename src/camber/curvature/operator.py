@@ -12,6 +12,7 @@ from camber.autograd.graph import coarsest_dtype
 from camber.autograd.second_order import Tensors
 from camber.autograd.tensors import add_each_, copy_each_, first_not_finite
 from camber.base.errors import CamberError
+from camber.base.float32 import torch_float32
 from camber.linalg.derivatives import differentiable_product
 from camber.linalg.layout import Layout
 from camber.linalg.operator import Operator
@@ -23,6 +24,7 @@ from camber.runtime.micro_batch import MicroBatch
 from camber.runtime.passes import Passes
 from camber.runtime.plan import Plan
 from camber.runtime.ranks import Counts, Sums
+from camber.runtime.retry import retrying
 
 Prepared = TypeVar("Prepared")
 Product = Callable[[Tensors, Tensors], Sequence[Tensor | None]]
@@ -73,9 +75,15 @@ class Graphs(Generic[Prepared]):
     def __init__(
         self, passes: Passes, prepare: Callable[[MicroBatch, DerivativeChecks], Prepared]
     ) -> None:
-        plan, self.prepare, self.passes, self.counts = passes.plan, prepare, passes, Counts()
-        self.eps = max(torch.finfo(leaf.dtype).eps for leaf in plan.leaves)
-        self.checks, self._cache = DerivativeChecks(passes.evaluator), GraphCache[Prepared](passes)
+        self.prepare, self.counts, self._is_random = prepare, Counts(), passes.plan.ordered
+        self.eps = max(torch.finfo(leaf.dtype).eps for leaf in passes.plan.leaves)
+        if passes.plan.precision != "highest" and passes.plan.like.dtype == torch.float32:
+            self.eps = max(self.eps, torch.finfo(torch.float16).eps)  # TF32 has as many digits.
+        self._start(passes)
+
+    def _start(self, passes: Passes) -> None:
+        self.passes, self.checks = passes, DerivativeChecks(passes.evaluator)
+        self._cache = GraphCache[Prepared](passes)
 
     def run(
         self,
@@ -87,10 +95,20 @@ class Graphs(Generic[Prepared]):
 
         def prepare(micro_batch: MicroBatch) -> Prepared:
             self.eps = max(self.eps, torch.finfo(coarsest_dtype(micro_batch.graph)).eps)
+            self._is_random |= micro_batch.is_random
             return self.prepare(micro_batch, self.checks)
 
-        sums, self.counts = self._cache.run(prepare, work, zeros, vector)
-        return sums
+        def attempt(plan: Plan) -> Sums:
+            if plan is not self.passes.plan:
+                self._cache.fingerprint.require_same_tensors()
+                self._start(Passes(objective, plan, is_part=self.passes.is_part))
+            sums, self.counts = self._cache.run(prepare, work, zeros, vector)
+            return sums
+
+        # Other micro-batches would draw other random numbers, and so change the matrix.
+        objective, plan = self.passes.objective, self.passes.plan
+        is_fixed = self.counts.samples and (self._is_random or objective.group is not None)
+        return attempt(plan) if is_fixed else retrying(objective, plan, attempt)
 
 
 class ObjectiveOperator(Operator):
@@ -171,8 +189,9 @@ class CurvatureOperator(ObjectiveOperator):
             vectors, wanted = by_name(V, self.column_layout), self._row_parameters()
             total = RunningSum(count, self.row_layout, self._graphs.passes.plan.like)
             for product in products:
-                for index, vector in enumerate(vectors):
-                    total.add(index, product(vector, wanted))
+                with torch_float32(self._graphs.passes.plan.precision):
+                    for index, vector in enumerate(vectors):
+                        total.add(index, product(vector, wanted))
                 del product  # Its graph must be gone before the next is built.
             return {"rows": total.result()}
 

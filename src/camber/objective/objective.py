@@ -43,6 +43,8 @@ class Objective:
         micro_batch: The most samples to run at once. A batch is split only where camber has proved
             that no result changes.
         memory: The bytes that camber may hold. Default: half of what is free at the first use.
+        precision: With `"high"`, camber's own float32 products may round their operands to TF32,
+            or to bfloat16 if the model computes in that. Sums stay in float32.
         coupled: What per-sample quantities do when samples affect each other: `"refuse"`, or
             `"approximate"`, which splits the gradient by row.
         seed: Fixes dropout masks, Monte-Carlo samples and a loader's shuffling. By default each
@@ -65,6 +67,7 @@ class Objective:
         single_batch: bool | None = None,
         micro_batch: int | None = None,
         memory: float | None = None,
+        precision: Literal["highest", "high"] = "highest",
         coupled: Literal["refuse", "approximate"] = "refuse",
         seed: int | None = None,
         group: Any = None,
@@ -87,9 +90,11 @@ class Objective:
             raise InvalidArgument(f"memory must be a positive number of bytes, not {memory!r}.")
         require_choice("reduction", reduction, (None, "mean", "sum"))
         require_choice("coupled", coupled, ("refuse", "approximate"))
+        require_choice("precision", precision, ("highest", "high"))
         require_count("micro_batch", micro_batch, optional=True)
         self.model, self.loss, self.forward, self.penalty = model, loss, forward, penalty
         self.reduction, self.weight, self.micro_batch = reduction, weight, micro_batch
+        self.precision = precision
         self.coupled, self.group, self.progress = coupled, group, progress
         self.seed, self.has_own_seed = fresh_seed() if seed is None else int(seed), seed is not None
         self.memory: int | None = None if memory is None else int(memory)

@@ -11,7 +11,7 @@ from camber.autograd.second_order import recording_gradients
 from camber.autograd.tensors import first_not_finite
 from camber.base.autocast import without_autocast
 from camber.base.errors import CamberError, InvalidArgument
-from camber.base.float32 import in_full_float32
+from camber.base.float32 import in_full_float32, torch_float32
 from camber.base.quantities import KFRA, Gradient, KroneckerQuantity, Quantity
 from camber.hbp.kfra import kfra
 from camber.linalg.kronecker import KroneckerOperator
@@ -30,6 +30,7 @@ from camber.runtime.padding import attention_masks
 from camber.runtime.passes import Passes
 from camber.runtime.plan import Plan
 from camber.runtime.ranks import Counts, Ranks, Sums
+from camber.runtime.retry import retrying
 
 
 @in_full_float32
@@ -45,7 +46,8 @@ def collect(objective: Objective, *quantities: Quantity) -> Any:
     plan = Plan.of(objective, "collect")
     _check(quantities)
     with recording_gradients():
-        found = iter(_reduce(objective, plan, [q for q in quantities if not isinstance(q, KFRA)]))
+        reduced = [quantity for quantity in quantities if not isinstance(quantity, KFRA)]
+        found = iter(retrying(objective, plan, lambda plan: _reduce(objective, plan, reduced)))
     results = tuple(kfra(objective, q) if isinstance(q, KFRA) else next(found) for q in quantities)
     return results[0] if len(results) == 1 else results
 
@@ -116,7 +118,8 @@ def _one_pass(passes: Passes, job: Job, reducers: list[Reducer]) -> Counts:
                 micro_batch.require_separate_samples(passes.objective.coupled)
             if any(reducer.order > 1 for reducer in reducers):
                 checks.hessian(micro_batch)
-            feed(micro_batch, job, reducers)
+            with torch_float32(passes.plan.precision):
+                feed(micro_batch, job, reducers)
             del micro_batch  # Its graph must be gone before the next is built.
         return {(i, key): value for i, r in enumerate(reducers) for key, value in r.sums.items()}
 

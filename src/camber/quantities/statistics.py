@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection
 import torch
 from torch import Tensor
 
-from camber.autograd.tensors import addcmul_each, addcmul_each_
+from camber.autograd.tensors import addcmul_each, addcmul_each_, mul_each_
+from camber.autograd.vjp import gradients as gradients_of
 from camber.base import quantities
 from camber.base.errors import InvalidArgument
 from camber.capture.capture import Capture, Gradients
@@ -81,25 +82,57 @@ class NormReducer(Reducer):
         return dict(zip(self.job.parameters, norms.unbind(), strict=True))
 
 
+def _held_bytes(gradients: Gradients) -> int:
+    """About what holding them takes: the cotangents of their uses, and inputs as large."""
+    uses = (use for gradient in gradients.values() for use in gradient.uses)
+    return sum(2 * use.cotangents.nbytes for use in uses if use.role is not None)
+
+
 @reduces(quantities.ClippedGradient)
 class ClippingReducer(Reducer):
     """Clipping needs the scale of the ℓₙ, which is known only at the end of a pass.
 
     The scale of the first micro-batch is tried, and a second pass follows if the data has another.
+
+    It also needs the norms of all layers before it can weigh any. Their factors are held while they
+    fit. Beyond that, a second backward pass weighs the samples at the output (Li et al. 2022).
     """
 
-    source, wanted, streams = LossGradient(), frozenset({NORMS}), False
+    source, wanted = LossGradient(), frozenset({NORMS})
     _scale: float | None = None
     _is_settled = False
 
+    def begin(self, micro_batch: MicroBatch, capture: Callable[[], Capture]) -> Collection[str]:
+        self._norms: list[Tensor] = []
+        self._held: Gradients = {}
+        self._left_out: list[str] = []
+        is_plain = not (micro_batch.coupling or micro_batch.may_have_hooks)
+        self._room = self.job.workspace.memory // 8 if is_plain else math.inf
+        return self.job.parameters
+
     def update(self, micro_batch: MicroBatch, gradients: Gradients, column: Column) -> None:
-        if not micro_batch.loss.weight or not gradients:
+        self._norms += [gradient.norms() for gradient in gradients.values()]
+        self._room -= _held_bytes(gradients)
+        if self._room >= 0:
+            self._held |= gradients
+        else:
+            self._left_out += gradients
+
+    def end(self, micro_batch: MicroBatch) -> None:
+        loss, held, self._held = micro_batch.loss, self._held, {}
+        if not loss.weight or not self._norms:
             return
-        self._scale = self._scale or Counts().plus(micro_batch.loss).sample_scale
-        norms = torch.stack([gradient.norms() for gradient in gradients.values()]).sum(0).sqrt()
+        self._scale = self._scale or Counts().plus(loss).sample_scale
+        norms = torch.stack(self._norms).sum(0).sqrt()
         weights = (self.quantity.max_norm / (self._scale * norms)).clamp_(max=1)
-        for name, gradient in gradients.items():
+        while held:
+            name, gradient = held.popitem()
             self.accumulate(name, gradient.sum(weights))
+        if self._left_out:
+            leaves = [self.job.parameters[name] for name in self._left_out]
+            found = gradients_of([loss.output], leaves, [loss.gradient() * loss.spread(weights)])
+            for name, total in zip(self._left_out, found, strict=True):
+                self.accumulate(name, total)
 
     def merge(self, counts: Counts, sum_over_ranks: SumOverRanks) -> bool:
         super().merge(counts, sum_over_ranks)
@@ -133,7 +166,7 @@ class SecondMomentReducer(Reducer):
 class VarianceReducer(Reducer):
     """Merges centred sums (Chan, Golub and LeVeque 1983), so nothing cancels or turns negative."""
 
-    source, wanted, streams = LossGradient(), frozenset({SQUARES, SUM}), False
+    source, wanted = LossGradient(), frozenset({SQUARES, SUM})
 
     def __init__(self, quantity: quantities.Variance, job: Job) -> None:
         super().__init__(quantity, job)
@@ -141,10 +174,27 @@ class VarianceReducer(Reducer):
         self._totals: dict[str, Tensor] = {}
         self._centred: dict[str, Tensor] = {}
 
+    def begin(self, micro_batch: MicroBatch, capture: Callable[[], Capture]) -> Collection[str]:
+        self._waiting: Gradients = {}
+        self._unreached, self._held = set(self.job.parameters), 0
+        return self.job.parameters
+
     def update(self, micro_batch: MicroBatch, gradients: Gradients, column: Column) -> None:
-        old, new = self._count, micro_batch.samples
+        """Some layers are held and merged together, as each merge waits for the device."""
+        self._waiting |= gradients
+        self._unreached -= gradients.keys()
+        self._held += _held_bytes(gradients)
+        if self._held > self.job.workspace.memory // 16:
+            self._merge_waiting(micro_batch.samples, ())
+
+    def end(self, micro_batch: MicroBatch) -> None:
+        self._merge_waiting(micro_batch.samples, self._unreached)
+        self._count += micro_batch.samples
+
+    def _merge_waiting(self, new: int, unreached: Collection[str]) -> None:
+        old, gradients, self._waiting, self._held = self._count, self._waiting, {}, 0
         found = dict(zip(gradients, _centred_squares(list(gradients.values())), strict=True))
-        for name in self.job.parameters:
+        for name in (*gradients, *unreached):
             total = gradients[name].sum() if name in gradients else self.job.zeros(name)
             centred = found.pop(name) if name in gradients else self.job.zeros(name)
             if old:
@@ -154,7 +204,6 @@ class VarianceReducer(Reducer):
                 )
                 total = torch.add(self._totals[name], total, out=gap)
             self._totals[name], self._centred[name] = total, centred
-        self._count += new
 
     def merge(self, counts: Counts, sum_over_ranks: SumOverRanks) -> bool:
         """The ranks first agree on the mean, so that their sums are centred there."""
@@ -170,7 +219,8 @@ class VarianceReducer(Reducer):
         return super().merge(counts, sum_over_ranks)
 
     def finalize(self, counts: Counts) -> dict[str, Tensor]:
-        return {name: x.mul_(counts.square_scale).contiguous() for name, x in self._centred.items()}
+        mul_each_(list(self._centred.values()), counts.square_scale)
+        return {name: self._centred[name].contiguous() for name in self.job.parameters}
 
 
 def _centred_squares(gradients: list[SampleGradient]) -> list[Tensor]:

@@ -116,7 +116,9 @@ class Evaluator:
             if not is_probe and footprint.peak(order) > 2 * memory:
                 require_room(footprint.peak(order), memory, samples.count, is_partial=True)
 
-        room = memory // (WORKING_FACTOR * max(order, 1))
+        # A few vectors of the parameters' size are needed beside the graph.
+        left = max(memory - 6 * sum(leaf.nbytes for leaf in self.plan.leaves), memory // 4)
+        room = left // WORKING_FACTOR ** max(order, 1)
         return Tape(runner.modules, runner.replayer, size, room, check)
 
     def _equip(self, attempt: Attempt, is_probe: bool) -> None:

@@ -1,17 +1,16 @@
 """Notices when a model changes, as an operator belongs to the model that it was built on."""
 
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from camber.autograd.modules import forward_hooks
-from camber.autograd.tensors import agree, noise_like, versions, widened
+from camber.autograd.tensors import stored_tensors, versions
 from camber.base.errors import CamberError
-from camber.base.float32 import at_full_precision
 from camber.runtime.isolation import records
 
+_COLUMNS = 251  # A prime, so that rows or heads that change places are seen.
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 
 
@@ -24,7 +23,7 @@ class Fingerprint:
     def __init__(self, model: nn.Module, *functions: Any) -> None:
         self._model, self._functions = model, functions
         self._modes = [module.training for module in model.modules()]
-        self._structure, self._copies, self._projections = self._sketch()
+        self._structure, self._values = self._sketch()
         self._settings = self._latest = self._read_settings()
         self._counters: set[Any] = set()
 
@@ -56,14 +55,8 @@ class Fingerprint:
                 "The model changed between train() and eval() after this operator was built. "
                 "Build the operator again."
             )
-        structure, copies, projections = self._sketch()
-        is_same = (
-            structure == self._structure
-            and _same(self._copies, copies, 0)
-            # Another number of threads may round a projection differently.
-            and _same(self._projections, projections, 4)
-        )
-        if not is_same:
+        structure, values = self._sketch()
+        if structure != self._structure or not all(map(torch.equal, values, self._values)):
             raise CamberError(
                 "The model's parameters or buffers changed after this operator was built. An "
                 "operator belongs to the values that it was built at: build it again."
@@ -79,25 +72,33 @@ class Fingerprint:
         captured = (x for function in self._functions for x in records.captured(function))
         return found | {("captured", i): _setting(x, seen) for i, x in enumerate(captured)}
 
-    @at_full_precision
     @torch.no_grad()
-    def _sketch(self) -> tuple[list[Any], list[Tensor], list[Tensor]]:
+    def _sketch(self) -> tuple[list[Any], list[Tensor]]:
+        """The tensors' forms, and a vector for each device, as every comparison waits for one."""
         roots = [x for x in (self._model, *self._functions) if isinstance(x, nn.Module)]
         state: list[Tensor] = [x for root in roots for x in (*root.parameters(), *root.buffers())]
         state += [x for m in self._model.modules() for x in vars(m).values() if type(x) is Tensor]
         structure: list[Any] = [(x.shape, x.dtype, x.device) for x in state]
         structure += map(id, self._model.parameters())
-        exact, projected = [], []
-        for tensor in state:
-            tensor = (
-                tensor if tensor.layout == torch.strided else tensor.to_sparse().coalesce().values()
-            )
-            if tensor.ndim < 2 or tensor.numel() < 2**16 or not tensor.is_floating_point():
-                exact.append(tensor.flatten())
-            else:
-                rows = widened(tensor.flatten(1))
-                projected.append(rows @ _direction(rows.shape[1], rows.dtype, rows.device))
-        return structure, _joined(exact), projected
+        by_device: dict[torch.device, list[Tensor]] = {}
+        for tensor in (inner for outer in state for inner in stored_tensors(outer)):
+            by_device.setdefault(tensor.device, []).extend(_digest(tensor))
+        return structure, [torch.cat(parts) for parts in by_device.values()]
+
+
+def _digest(tensor: Tensor) -> list[Tensor]:
+    """Bytes that change with the tensor's. A large one is read once, and not copied or widened."""
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    data = tensor.contiguous().view(-1).view(torch.uint8)
+    # An odd number of rows, so that flipping every sign does not cancel.
+    rows = (len(data) // (8 * _COLUMNS) - 1) // 2 * 2 + 1
+    if rows < 5:
+        return [data]
+    start = -int(data.storage_offset()) % 8
+    rows -= 2 * bool(start)
+    before, words, after = data.tensor_split([start, start + 8 * _COLUMNS * rows])
+    return [before, words.view(torch.int64).view(rows, -1).sum(0).view(torch.uint8), after]
 
 
 def _setting(value: Any, seen: set[int]) -> Any:
@@ -111,23 +112,3 @@ def _setting(value: Any, seen: set[int]) -> Any:
     seen.add(id(value))
     items = records.items(records.attributes(value) or value)
     return id(value) if items is None else [_setting(item, seen) for item in items]
-
-
-@lru_cache(maxsize=64)
-def _direction(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return noise_like(torch.empty(size, dtype=dtype, device=device))
-
-
-def _same(old: list[Tensor], new: list[Tensor], roundings: int) -> bool:
-    return all(map(torch.equal, _joined(old), _joined(new))) or all(
-        agree(a, b, roundings and roundings * torch.finfo(a.dtype).eps)
-        for a, b in zip(old, new, strict=True)
-    )
-
-
-def _joined(vectors: list[Tensor]) -> list[Tensor]:
-    """One vector for each type and device, as every comparison waits for an accelerator."""
-    alike: dict[Any, list[Tensor]] = {}
-    for vector in vectors:
-        alike.setdefault((vector.dtype, vector.device), []).append(vector)
-    return [torch.cat(group) for group in alike.values()]

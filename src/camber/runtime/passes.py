@@ -25,6 +25,7 @@ from camber.runtime.isolation.randomness import Randomness
 from camber.runtime.micro_batch import MicroBatch
 from camber.runtime.plan import Plan
 from camber.runtime.ranks import Counts, Ranks, Sums
+from camber.runtime.retry import OutOfMemory, is_out_of_memory
 from camber.runtime.splitting import Splitter, obstacle_in
 from camber.runtime.weighting import Weighting
 from camber.tracing.trace import Trace
@@ -76,7 +77,12 @@ class Passes:
             self.ranks.complete({})  # This raises if another rank has failed.
             self.combining.add_ranks()
         with self.ranks.failing_together(zeros), self.session():
-            sums = work(current)
+            try:
+                sums = work(current)
+            except RuntimeError as error:
+                if is_out_of_memory(error):
+                    raise OutOfMemory(current.running) from error
+                raise
         counts = replace(current.counts, nonlinear=self.evaluator.runner.linearity.fault)
         sums = sums if zeros else self.ranks.complete(sums)
         sums, counts = self.ranks.sum(sums, counts, vector)
@@ -108,11 +114,12 @@ class Pass:
 
     Attributes:
         counts: Those of the micro-batches so far.
+        running: How many samples the latest micro-batch has.
     """
 
     def __init__(self, passes: Passes) -> None:
         self.passes, self.objective, self.plan = passes, passes.objective, passes.plan
-        self.counts = Counts()
+        self.counts, self.running = Counts(), 1
 
     def __iter__(self) -> Generator[MicroBatch, None, None]:
         return self.starting_at(0)
@@ -147,8 +154,11 @@ class Pass:
     def _micro_batches(self, samples: Samples, index: int) -> Iterator[MicroBatch]:
         group, weighting = self.objective.group, self.passes.weighting
         is_alone = self.objective.data.batch_count() == ranks.world_size(group) == 1
+        count = samples.count or 1
+        self.running = min(count, self.plan.micro_batch or count)
         slices, is_checked = self.passes.splitter.split(samples, index, is_alone=is_alone)
         for number, part in enumerate(slices):
+            self.running = len(range(count)[part])
             seed = mix_seed(self.plan.seed, ranks.rank(group), index, number)
             micro_batch = self._evaluate(samples.take(part) if len(slices) > 1 else samples, seed)
             micro_batch = replace(micro_batch, batch_index=index, offset=self.counts.samples)

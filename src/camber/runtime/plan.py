@@ -26,6 +26,8 @@ class Plan:
         memory: The bytes that may be held.
         seed: The key of all random numbers.
         autocast: The type that the user's code runs under, if any.
+        micro_batch: The most samples to run at once.
+        precision: That of float32 in camber's own products. See `base.float32`.
         order: How often the graphs are differentiated. With 0, none is built.
         per_sample: Whether the job tells samples apart, so that micro-batches must be traced.
         reads_graph: Whether it reads the graph's nodes, which must then be PyTorch's own.
@@ -40,6 +42,8 @@ class Plan:
     memory: int
     seed: int
     autocast: torch.dtype | None
+    micro_batch: int | None
+    precision: str
     order: int = 1
     per_sample: bool = False
     reads_graph: bool = True
@@ -63,7 +67,14 @@ class Plan:
             0, dtype=summing_dtype({p.dtype for p in chosen.values()}), device=device
         )
         memory = objective.budget(device)
-        return cls(label, chosen, like, memory, objective.seed, autocast_dtype(device), **options)
+        autocast, precision = autocast_dtype(device), str(objective.precision)
+        if precision == "high" and torch.bfloat16 in (
+            autocast,
+            *(p.dtype for p in everything.values()),
+        ):
+            precision = "medium"
+        settings = objective.seed, autocast, objective.micro_batch, precision
+        return cls(label, chosen, like, memory, *settings, **options)
 
     @property
     def leaves(self) -> list[Tensor]:

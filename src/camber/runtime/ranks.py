@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from camber.autograd.tensors import noise_like, rounding, widened
 from camber.base.errors import CamberError
 from camber.objective.losses.base import BatchLoss
+from camber.runtime.retry import OutOfMemory
 
 Sums = dict[Any, Tensor]
 
@@ -148,10 +149,16 @@ class Ranks:
         try:
             yield
         except Exception as error:
+            failure = error.samples if isinstance(error, OutOfMemory) else -1
             if self.group is not None and zeros is not None:
-                self._exchange(zeros(), [1.0] + [0.0] * (_FIELDS + _SKETCH - 1))
+                failures = self._exchange(zeros(), [failure] + [0.0] * (_FIELDS + _SKETCH - 1))[1][
+                    :, 0
+                ]
             else:
-                gather(self.group, ({}, f"{type(error).__name__}: {error}"))
+                answers = gather(self.group, ({}, failure, f"{type(error).__name__}: {error}"))
+                failures = np.array([answer[1] for answer in answers])
+            if failure > 0 and self.group is not None:
+                _raise_for(failures)  # The ranks try again only if all do, and in the same way.
             raise
 
     def complete(self, sums: Sums) -> Sums:
@@ -159,13 +166,14 @@ class Ranks:
         if self.group is None:
             return sums
         shapes = {key: (tuple(value.shape), value.dtype) for key, value in sums.items()}
-        answers = gather(self.group, (shapes, None))
-        for index, (_, failure) in enumerate(answers):
-            if failure is not None:
-                raise CamberError(f"Rank {index} failed: {failure}")
+        answers = gather(self.group, (shapes, 0, None))
+        for index, (_, failure, message) in enumerate(answers):
+            if failure < 0:
+                raise CamberError(f"Rank {index} failed: {message}")
+        _raise_for(np.array([answer[1] for answer in answers]))
         return {
             key: sums[key] if key in sums else self._like.new_zeros(shape, dtype=dtype)
-            for shapes, _ in answers
+            for shapes, *_ in answers
             for key, (shape, dtype) in shapes.items()
         }
 
@@ -188,8 +196,7 @@ class Ranks:
             :_FIELDS
         ]
         sketches, kinds = reports[:, _FIELDS:], {int(code) for code in reductions} - {0}
-        if failed.any():
-            raise CamberError("Another rank failed; its own error names the cause.")
+        _raise_for(failed)
         if len(set(checksums)) > 1:
             raise CamberError(
                 "The ranks hold different parameter values or buffers. Broadcast them first."
@@ -216,6 +223,14 @@ class Ranks:
         header, *parts = packed.split([len(header), *(value.numel() for value in sums.values())])
         summed = {k: p.view(v.shape).to(v) for (k, v), p in zip(sums.items(), parts, strict=True)}
         return summed, np.array(header.tolist(), np.uint16).view(np.float64).reshape(rows.shape)
+
+
+def _raise_for(failures: np.ndarray) -> None:
+    """Takes each rank's 0, or the samples at which it ran out of memory, or -1 for other errors."""
+    if failures.min() < 0:
+        raise CamberError("Another rank failed; its own error names the cause.")
+    if failures.max() > 0:
+        raise OutOfMemory(int(failures.max()))
 
 
 def _sketch(vector: Tensor | None) -> list[float]:

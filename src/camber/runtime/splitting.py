@@ -86,7 +86,7 @@ class Splitter:
             is_alone: Whether it is all the data.
         """
         count, whole = samples.count or 1, [slice(None)]
-        size = min(self.objective.micro_batch or count, count)
+        size = min(self.plan.micro_batch or count, count)
         if count == 1 or (size == count and self._expected_bytes(samples) * _MARGIN <= self._room):
             return whole, False
         first = self._profile(samples, min(2, count - 1))

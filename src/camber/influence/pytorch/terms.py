@@ -28,7 +28,8 @@ def term_products(
         raise CamberError(
             f'per="term" is not defined where samples affect each other: {micro_batch.coupling}.'
         )
-    gradient, jacobian, found = loss.gradient(), Linearization(loss.output, checks), []
+    gradient, found = loss.gradient(), []
+    jacobian = Linearization(loss.output, micro_batch.cuts, checks)
     for query in range(directions.count):
         vector = {
             n: _one(part, query).reshape(layout.shapes[n]) for n, part in directions.parts.items()

@@ -79,6 +79,8 @@ class FactorReducer(Reducer):
         self.takes_groups, self.needs_rows_alone = True, is_drawn and self._sharing == "expand"
         self.unstructured: set[str] = set()
         self._rows: dict[Site, list[_Rows]] = {}
+        self._finished: set[Site] = set()
+        self._has_one_column = quantity.empirical or samples == 1
 
     def reset(self) -> None:
         super().reset()
@@ -124,8 +126,10 @@ class FactorReducer(Reducer):
             self._factor("B", site, site.view.size[1]).add(
                 rows[0] if len(rows) == 1 else torch.cat(rows, 1)
             )
-            if site.role != "bias":
+            if site.role != "bias" and site not in self._finished:
                 self._note_rows(site, uses, has_padding=bool(micro_batch.notes))
+                if self._has_one_column or not micro_batch.notes:  # No inputs need be held then.
+                    self._add_inputs(site, micro_batch)
 
     def _note_rows(self, site: Site, uses: list[Factored], *, has_padding: bool) -> None:
         parameter = self.job.parameters[site.name]
@@ -146,14 +150,18 @@ class FactorReducer(Reducer):
         for chunk in gradient.chunks() if is_dense else ():
             moment.add(gradient.materialize(chunk).reshape(-1, 1, size))
 
+    def _add_inputs(self, site: Site, micro_batch: MicroBatch) -> None:
+        uses = [(x.inputs, x.counted(micro_batch.notes or [])) for x in self._rows.pop(site)]
+        shape = (site.view.size[0], site.inputs)
+        total = self._sum(("input sum", site), shape) if self.quantity.bias == "joint" else None
+        moment, count = self._factor("A", site, site.inputs), self._sum(("rows", site), ())
+        InputFactor(moment, count, total).add(uses, self._sharing, self.job.workspace)
+        self._finished.add(site)
+
     def end(self, micro_batch: MicroBatch) -> None:
-        for site, noted in self._rows.items():
-            uses = [(rows.inputs, rows.counted(micro_batch.notes or [])) for rows in noted]
-            shape = (site.view.size[0], site.inputs)
-            total = self._sum(("input sum", site), shape) if self.quantity.bias == "joint" else None
-            moment, count = self._factor("A", site, site.inputs), self._sum(("rows", site), ())
-            InputFactor(moment, count, total).add(uses, self._sharing, self.job.workspace)
-        self._rows = {}
+        for site in list(self._rows):
+            self._add_inputs(site, micro_batch)
+        self._finished.clear()
 
     def merge(self, counts: Counts, sum_over_ranks: SumOverRanks) -> bool:
         """Asks for a new pass if batches used a parameter in ways that share no structure."""

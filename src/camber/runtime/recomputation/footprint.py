@@ -67,10 +67,11 @@ class Footprint:
             at_output: The bytes that are worked with at the output, between the blocks' turns.
         """
         if order < 2:
-            return self.stored // 2 + self.held + max(self.largest // 4, at_output)
+            working = self.largest // (2 if self.dropped else 4)
+            return self.stored // 2 + self.held + max(working, at_output)
         # Between blocks, each held input has a cotangent and a share of the curvature.
         differentiated = self.largest if self.cuts else self.stored + self.dropped
-        return self.stored // 2 + 3 * self.held + max(3 * differentiated // 2, at_output)
+        return self.stored // 2 + 3 * self.held + max(2 * differentiated, at_output)
 
 
 def require_room(

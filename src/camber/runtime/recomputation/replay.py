@@ -4,7 +4,7 @@ Tensors are followed by their memory, so views need no steps of their own. A *sl
 of a piece of memory that the block has made.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from torch import Tensor, UntypedStorage
 from camber.autograd.dispatch import tensors_in, unobserved
 from camber.autograd.tensors import absolute_sums, rounding
 from camber.base.errors import CamberError
+from camber.base.float32 import torch_float32
 from camber.runtime.isolation.randomness import RandomState
 
 Slots = dict[int, UntypedStorage]
@@ -47,6 +48,20 @@ class View(NamedTuple):
         return torch.empty(0, dtype=self.dtype, device=storage.device).set_(storage, *self[2:])
 
 
+def replaced(
+    kind: type, replace: Callable[[Any], Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """An operation's arguments, with `replace(x)` for each x of that kind, in a list too."""
+
+    def one(value: Any) -> Any:
+        return replace(value) if isinstance(value, kind) else value
+
+    def argument(value: Any) -> Any:
+        return list(map(one, value)) if type(value) in (list, tuple) else one(value)
+
+    return list(map(argument, args)), {name: argument(value) for name, value in kwargs.items()}
+
+
 class Step(NamedTuple):
     """One operation, with views in place of its tensors.
 
@@ -66,14 +81,9 @@ class Step(NamedTuple):
     random_state: RandomState | None
 
     def run(self, slots: Slots) -> None:
-        def read(value: Any) -> Any:
-            if isinstance(value, View):
-                return value.read(slots)
-            return list(map(read, value)) if type(value) is list else value
-
-        kwargs = {name: read(value) for name, value in self.kwargs.items()}
+        args, kwargs = replaced(View, lambda view: view.read(slots), self.args, self.kwargs)
         with self.random_state.restored() if self.random_state else nullcontext():
-            results = tensors_in(self.function(*map(read, self.args), **kwargs))
+            results = tensors_in(self.function(*args, **kwargs))
         for view, result in zip(self.results, results, strict=True):
             if view is None:
                 continue
@@ -132,7 +142,8 @@ class Replayer:
         with unobserved():
             if latest is None or latest[0] is not block:
                 latest = self._latest = None  # The last block's memory is freed first.
-                latest = self._latest = block, block.replay()
+                with torch_float32("highest"):  # As in the forward pass.
+                    latest = self._latest = block, block.replay()
                 if len(block.checksums):
                     self._faults.append(block.differs(latest[1]))
                     block.checksums = block.checksums[:0]

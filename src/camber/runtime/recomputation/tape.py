@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,7 +14,7 @@ from camber.autograd.graph import Node, creation_order, next_creation_order, own
 from camber.autograd.tensors import is_plain, storage_id
 from camber.runtime.isolation.randomness import RandomState
 from camber.runtime.recomputation.footprint import Footprint, GraphSize
-from camber.runtime.recomputation.replay import Block, Held, Replayer, Step, View
+from camber.runtime.recomputation.replay import Block, Held, Replayer, Step, View, replaced
 from camber.tracing.axis_rules import UNINITIALISED
 
 
@@ -50,7 +51,6 @@ class Tape(Observer):
         self._checkpoints, self._is_over, self._hooks = 0, False, ExitStack()
         self._held: dict[int | None, Held] = {}
         self._counted: set[Held] = set()
-        self._resident: set[int | None] = set()
         self._cuts: list[int] = []
         self._random_state: RandomState | None = None
         self._stored = self._held_bytes = self._largest = 0
@@ -60,6 +60,7 @@ class Tape(Observer):
         self._steps: list[Step] = []
         self._slots = WeakKeyDictionary[UntypedStorage, int]()
         self._unwritten: set[int] = set()
+        self._unrecorded = 0  # The block's bytes from before the recording began.
         self._slot_count, self._nodes, self._awaiting_node = 0, list[Node](), list[Tensor]()
         self._first_node, self._first_byte = next_creation_order(), self._size.differentiable
 
@@ -120,7 +121,7 @@ class Tape(Observer):
             self._awaiting_node = tensors_in(result)
             self._record(call, self._awaiting_node)
         if not self._is_over and self._stored + self._block_bytes > self._room:
-            self._is_over = True
+            self._is_over, self._unrecorded = True, 0 if self._checkpoints else self._block_bytes
             for module in repeated_modules(self._modules):
                 self._hooks.callback(module.register_forward_hook(self._after_module).remove)
 
@@ -152,9 +153,7 @@ class Tape(Observer):
 
         views: list[View] = []
 
-        def describe(value: Any) -> Any:
-            if not isinstance(value, Tensor):
-                return list(map(describe, value)) if type(value) in (list, tuple) else value
+        def describe(value: Tensor) -> View | Tensor:
             if any(value is tensor for tensor in scratch):
                 return value.detach().clone()
             memory = self._slot_of(value) or self._held.setdefault(
@@ -163,8 +162,7 @@ class Tape(Observer):
             views.append(View.of(value, memory))
             return views[-1]
 
-        args = describe(call.args)
-        kwargs = {name: describe(value) for name, value in call.kwargs.items()}
+        args, kwargs = replaced(Tensor, describe, call.args, call.kwargs)
         old = set(map(storage_id, operands))
         made = [
             self._new_slot(x) if x.is_floating_point() and storage_id(x) not in old else None
@@ -187,23 +185,20 @@ class Tape(Observer):
         if torch.is_grad_enabled():
             return any(x.is_floating_point() for x in (*results, *call.written()))
         # A custom function's forward may unpack a quantised weight, which must not be held.
-        foreign = (x for x in operands if self._slot_of(x) is None and not self._is_resident(x))
-        return sum(x.nbytes for x in foreign) <= sum(x.nbytes for x in results)
+        outside = (x for x in operands if self._slot_of(x) is None)
+        held = sum(x.nbytes for x in outside if x.untyped_storage() not in self._resident)
+        return held <= sum(x.nbytes for x in results)
 
-    def _is_resident(self, memory: Tensor | UntypedStorage) -> bool:
-        """Whether the model holds it anyway."""
-        if not self._resident:
-            tensors = (x for m in self._modules for x in (*m.parameters(False), *m.buffers(False)))
-            self._resident = {id(x.untyped_storage()) for x in tensors if is_plain(x)} | {None}
-        return (
-            id(memory.untyped_storage() if isinstance(memory, Tensor) else memory) in self._resident
-        )
+    @cached_property
+    def _resident(self) -> set[UntypedStorage]:
+        """The memory that the model holds anyway."""
+        tensors = (x for m in self._modules for x in (*m.parameters(False), *m.buffers(False)))
+        return {tensor.untyped_storage() for tensor in tensors if is_plain(tensor)}
 
     def _end_block(self) -> None:
         with unobserved():
             self._attach_nodes()
-            if not self._drop_saved_tensors():
-                self._stored += self._block_bytes
+            self._stored += self._unrecorded if self._drop_saved_tensors() else self._block_bytes
         self._largest = max(self._largest, self._block_bytes)
         self._held = {key: held for key, held in self._held.items() if held in self._counted}
         self._start_block()
@@ -227,6 +222,6 @@ class Tape(Observer):
         for handle, view in handles:
             handle.register_hooks(lambda _, packed=(block, view): packed, self._replayer.unpack)
         new = block.held - self._counted
-        self._held_bytes += sum(x.storage.nbytes() for x in new if not self._is_resident(x.storage))
+        self._held_bytes += sum(x.storage.nbytes() for x in new if x.storage not in self._resident)
         self._counted |= new
         return True
