@@ -4,6 +4,7 @@ import ast
 import importlib
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import camber
 from camber.autograd import decompositions, graph, hooks, interception, modules, overrides, tensors
 from camber.autograd.custom_functions import check_existing_functions
-from camber.autograd.dispatch import Observer, observing
+from camber.autograd.dispatch import Observer, observing, unobserved
 from camber.autograd.eager import eager
 
 TESTED = set()
@@ -277,15 +278,44 @@ def test_observing_does_not_import_the_compiler():
 @pytest.mark.slow
 def test_checkpoints_and_compiled_functions_become_plain_calls(use_reentrant):
     composable = importlib.import_module("torch.distributed._composable.checkpoint_activation")
-    runs, layer = [], nn.Tanh()
+    runs, checkpoints, layer = [], [], nn.Tanh()
     layer.register_forward_pre_hook(lambda *args: runs.append(None))
     compiled = torch.compile(torch.sin, backend=lambda *args: pytest.fail("It was compiled."))
-    with eager():
+    with eager(lambda: nullcontext(checkpoints.append(None))):
         y = checkpoint(layer, compiled(leaf(3)), use_reentrant=use_reentrant)
         y = composable.checkpoint(layer)(y)
     y.sum().backward()
-    assert len(runs) == 2
+    assert len(runs) == len(checkpoints) == 2
     assert [*map(graph.kind, graph.walk(y))] == ["Tanh", "Tanh", "Sin", "AccumulateGrad"]
+
+
+@uses("_DisableAutocast _DisableFuncTorch _DisableTorchDispatch")
+def test_unobserved_operations_escape_modes_transforms_and_autocast():
+    x, found = torch.ones(2, 2, device="cpu"), []
+
+    def run(row=None):
+        with unobserved():
+            found.append(torch.rand_like(x) @ x)
+        return row
+
+    assert not Calls(run).all
+    with torch.autocast("cpu"):
+        torch.vmap(run)(x)  # It would refuse a random operation.
+    assert found[1].dtype == torch.float32
+
+
+@uses("_get_sequence_nr")
+def test_the_next_node_has_the_next_creation_order():
+    x, expected = leaf(2), graph.next_creation_order()
+    assert graph.creation_order(x.sin().grad_fn) == expected
+
+
+@uses("_enable_record_function _profiler_enabled")
+def test_a_profiler_counts_an_observed_operation_once():
+    x = torch.ones(2, 2)
+    with torch.autograd.profiler.profile() as profile:
+        Calls(lambda: x.mm(x).mm(x))
+    assert [event.name for event in profile.function_events].count("aten::mm") == 2
 
 
 @uses("_execution_engine _pytree")

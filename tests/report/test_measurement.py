@@ -131,7 +131,7 @@ def test_without_a_loss_function_the_rest_is_still_measured(reduction, missing):
     plain = report_on(camber.Objective(model, nn.CrossEntropyLoss(), in_batches(x, y), seed=0))
     assert set(report.unavailable) == missing
     assert report.largest.values == pytest.approx(plain.largest.values)
-    assert "loss=None" in page(report)
+    assert ("loss=None" if reduction == "none" else "is a scalar") in page(report)
     assert "Not available: curvature by layer" in summary(report)
 
 

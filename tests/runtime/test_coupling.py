@@ -76,7 +76,7 @@ def test_found_through_dropout_and_named():
 
 def test_a_coupled_batch_that_does_not_fit_is_refused():
     objective = camber.Objective(
-        normalised(), nn.CrossEntropyLoss(), classification(64), memory=5_000
+        normalised(), nn.CrossEntropyLoss(), classification(640), memory=5_000
     )
     with pytest.raises(camber.CamberError, match="cannot be cut"):
         camber.collect(objective, camber.Gradient())

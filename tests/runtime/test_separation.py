@@ -188,6 +188,7 @@ def test_a_constant_made_in_the_forward_pass_holds_no_sample():
     assert_near(torch.stack(found), problem.value(*problem.run()).expand(5))
 
 
+@pytest.mark.filterwarnings("ignore:The device ran out of memory")
 def test_running_out_of_memory_in_a_probe_decides_nothing():
     model = mlp()
     sizes = batch_sizes(model)
@@ -196,7 +197,7 @@ def test_running_out_of_memory_in_a_probe_decides_nothing():
     def fail(*_):
         raise torch.OutOfMemoryError("out of memory")
 
-    with model.register_forward_pre_hook(fail), pytest.raises(torch.OutOfMemoryError):
+    with model.register_forward_pre_hook(fail), pytest.raises(camber.CamberError, match="ran out"):
         camber.collect(problem.objective(micro_batch=2), camber.Gradient())
     found = camber.collect(problem.objective(micro_batch=2), camber.Gradient())
     assert max(sizes) == 2

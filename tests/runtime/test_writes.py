@@ -167,9 +167,10 @@ def test_an_operator_follows_a_plain_attribute():
     model = Net(lambda s, x: s.body(x) / s.temperature, body=mlp(), temperature=1.0)
     problem = Problem(model, CROSS_ENTROPY, classification())
     operator = camber.GGN(problem.objective())
-    operator.to_dense()
+    identity = torch.eye(operator.shape[0], dtype=torch.float64)
+    operator @ identity
     model.temperature = 3.0
-    assert_near(operator.to_dense(), problem.ggn)
+    assert_near(operator @ identity, problem.ggn)
 
 
 @pytest.mark.parametrize("changed", ["object", "integer", "list", "tensor", "data"])
@@ -182,9 +183,10 @@ def test_an_operator_follows_what_forward_reads(changed):
 
     problem = Problem(mlp(), CROSS_ENTROPY, classification(), forward)
     operator = camber.GGN(problem.objective())
-    operator.to_dense()
+    identity = torch.eye(operator.shape[0], dtype=torch.float64)
+    operator @ identity
     calls.clear()
-    operator.to_dense()
+    operator @ identity
     assert not calls
     schedule.step += changed == "object"
     power += changed == "integer"
@@ -193,7 +195,7 @@ def test_an_operator_follows_what_forward_reads(changed):
         shifts[0] += 1
     if changed == "data":
         problem.batch[0].mul_(2)
-    assert_near(operator.to_dense(), problem.ggn)
+    assert_near(operator @ identity, problem.ggn)
 
 
 def test_a_saved_result_holds_nothing_of_an_earlier_call():

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 _MANY_ROWS, _SMALL_PRODUCT, _ROW_GROUPS = 4096, 2**16, 8
+_MOST_SQUARES = 2**22  # The entries that are squared at once.
 
 
 def squared_norms(rows: Tensor) -> Tensor:
@@ -27,7 +28,11 @@ def summed_rows(rows: Tensor, into: Tensor | None = None) -> Tensor:
 def summed_squares(rows: Tensor, into: Tensor | None = None) -> Tensor:
     """`summed_rows` of the squared entries."""
     if rows.shape[1:].numel() < 2**15 or not rows.is_cpu:
-        return summed_rows(rows * rows, into)
+        step = max(_MOST_SQUARES // max(rows.shape[1:].numel(), 1), 1)
+        for part in rows.split(step) if len(rows) > step else [rows]:
+            into = summed_rows(part * part, into)
+        assert into is not None
+        return into
     into = rows.new_zeros(rows.shape[1:]) if into is None else into
     for row in rows.unbind():  # This reads each long row once, and makes no copy.
         into.addcmul_(row, row)

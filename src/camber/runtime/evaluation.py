@@ -196,8 +196,8 @@ class Evaluator:
         """Refuses a micro-batch before any backward pass, if the job's cannot fit in `memory`."""
         plan, cuts = self.plan, () if self.plan.reads_graph else micro_batch.cuts
         copies = 0 if micro_batch.head else 3 if plan.order > 1 else 1
-        at_output = copies * micro_batch.loss.output.numel() * plan.like.element_size()
-        peak = replace(forward.footprint, cuts=cuts).peak(plan.order, at_output)
+        output = micro_batch.loss.output.numel() * plan.like.element_size()
+        peak = replace(forward.footprint, cuts=cuts).peak(plan.order, output, copies)
         require_room(peak if plan.order else 0, plan.memory, micro_batch.samples)
 
     def penalty(self) -> Tensor | None:

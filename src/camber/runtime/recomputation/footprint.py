@@ -51,7 +51,8 @@ class Footprint:
         stored: The blocks that keep their saved tensors.
         dropped: The others.
         held: The inputs of those, from which they are recomputed.
-        largest: The largest block.
+        largest: The largest block but the last.
+        last: The last block, which makes the output.
     """
 
     cuts: tuple[int, ...] = ()
@@ -59,19 +60,21 @@ class Footprint:
     dropped: int = 0
     held: int = 0
     largest: int = 0
+    last: int = 0
 
-    def peak(self, order: int, at_output: int = 0) -> int:
+    def peak(self, order: int, output: int = 0, copies: int = 0) -> int:
         """About the least that derivatives of this order take.
 
         Args:
-            at_output: The bytes that are worked with at the output, between the blocks' turns.
+            output: The bytes of the output.
+            copies: How many tensors of that size are worked with, between the blocks' turns.
         """
+        stored, largest = max(self.stored - output, 0), max(self.largest, self.last - output)
         if order < 2:
-            working = self.largest // (2 if self.dropped else 4)
-            return self.stored // 2 + self.held + max(working, at_output)
-        # Between blocks, each held input has a cotangent and a share of the curvature.
-        differentiated = self.largest if self.cuts else self.stored + self.dropped
-        return self.stored // 2 + 3 * self.held + max(2 * differentiated, at_output)
+            between, working = self.held, largest // (2 if self.dropped else 4)
+        else:  # Between blocks, each held input has a cotangent and a share of the curvature.
+            between, working = 3 * self.held, 2 * (largest if self.cuts else stored + self.dropped)
+        return stored // 2 + output + between + max(working, copies * output)
 
 
 def require_room(

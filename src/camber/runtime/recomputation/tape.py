@@ -72,8 +72,8 @@ class Tape(Observer):
     def footprint(self) -> Footprint:
         """The block that is open keeps its tensors, as the backward pass starts with it."""
         size, dropped = self._block_bytes, self._first_byte - self._stored
-        cuts, largest = tuple(self._cuts if dropped else ()), max(self._largest, size)
-        return Footprint(cuts, self._stored + size, dropped, self._held_bytes, largest)
+        cuts = tuple(self._cuts if dropped else ())
+        return Footprint(cuts, self._stored + size, dropped, self._held_bytes, self._largest, size)
 
     def close(self) -> None:
         """Removes its hooks, and lets go of the open block."""
