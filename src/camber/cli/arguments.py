@@ -10,12 +10,18 @@ from camber import __version__
 from camber.report.effort import EFFORTS
 
 SAMPLES, BATCH_SIZE, MAX_LENGTH, FIELD = 128, 8, 128, "text"
+CURVATURES = ("ekfac", "kfac", "diagonal", "exact", "none")
 
 _EXAMPLES = """examples:
   camber report train.py:build_objective
   camber report --hf distilbert/distilgpt2 --text lines.txt --params 'transformer.h.5.*'
   camber report --hf ./my-classifier --images ./validation --samples 64
   torchrun --nproc-per-node 2 -m camber report train.py:build_objective"""
+_INFLUENCE_EXAMPLES = """examples:
+  camber influence --hf ./my-gpt --text train.txt --queries prompts.txt --params '*.mlp.*'
+  camber influence --hf ./my-classifier --images ./train --queries ./mistakes
+  camber influence train.py:train_and_queries
+  torchrun --nproc-per-node 2 -m camber influence train.py:train_and_queries"""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -38,6 +44,12 @@ def gibibytes(text: str) -> int:
     return int(float(text) * 2**30)
 
 
+def damping(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise ValueError(text)
+    return float(text)
+
+
 def _path(text: str) -> Path:
     return Path(text).expanduser()
 
@@ -46,40 +58,71 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(prog="camber", description="The curvature of neural networks.")
     parser.add_argument("--version", action="version", version=f"camber {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
+
+    def add_command(name: str, about: str, examples: str | None = None) -> argparse.ArgumentParser:
+        style = argparse.RawDescriptionHelpFormatter
+        command = commands.add_parser(
+            name, help=about, description=about, epilog=examples, formatter_class=style
+        )
+        _add_common(command, f"camber-{name}")
+        return command
+
     about = "train a small CNN on handwritten digits, and report its curvature"
-    _add_common(commands.add_parser("demo", help=about, description=about), "camber-demo")
+    _add_effort(add_command("demo", about))
     about = "measure the loss surface of a model, and write a page about it"
-    report = commands.add_parser(
-        "report",
-        help=about,
-        description=about,
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    _add_common(report, "camber-report")
-    _add_report(report)
+    report = add_command("report", about, _EXAMPLES)
+    _add_effort(report)
+    _add_source(report, "a camber.Objective", f"default: {SAMPLES}")
+    about = "find the training samples that most help and harm some queries, and write a page"
+    influence = add_command("influence", about, _INFLUENCE_EXAMPLES)
+    _add_source(influence, "two camber.Objectives, to train and to query", "default: all")
+    _add_influence(influence)
     options = parser.parse_args(argv)
-    if options.command == "report":
-        _check_source(report, options)
+    if options.command != "demo":
+        _check_source(commands.choices[options.command], options)
+    if options.command == "influence" and options.hf is not None and options.queries is None:
+        influence.error("--hf needs --queries")
     return options
+
+
+def _add_effort(parser: argparse.ArgumentParser) -> None:
+    about = "how much to spend (default: medium)"
+    parser.add_argument("--effort", choices=EFFORTS, default="medium", help=about)
+
+
+def _add_influence(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("influence").add_argument
+    add(
+        "--queries",
+        metavar="FILE",
+        help="a file like --text, a folder like --images, or a FILE.py:FUNCTION that returns them",
+    )
+    add("--top", type=_integer(1), default=5, metavar="K", help="samples in each list (default: 5)")
+    add("--curvature", choices=CURVATURES, default="ekfac", help="(default: ekfac)")
+    add(
+        "--damping",
+        type=damping,
+        metavar="X",
+        help="(default: a tenth of each block's mean eigenvalue)",
+    )
+    add("--rank", type=_integer(1), metavar="R", help="keep queries at this rank, to save memory")
 
 
 def _add_common(parser: argparse.ArgumentParser, out: str) -> None:
     add = parser.add_argument
     add("--out", type=_path, default=out, metavar="DIR", help=f"where to write (default: {out})")
-    add("--effort", choices=EFFORTS, default="medium", help="how much to spend (default: medium)")
     add("--seed", type=_integer(0), metavar="N", help="fixes every random choice (default: 0)")
     add("--quiet", action="store_true", help="show no progress")
     add("--traceback", action="store_true", help="show an error in full")
 
 
-def _add_report(parser: argparse.ArgumentParser) -> None:
+def _add_source(parser: argparse.ArgumentParser, result: str, samples: str) -> None:
     add = parser.add_argument
     add(
         "function",
         nargs="?",
         metavar="FILE.py:FUNCTION",
-        help="a function that returns a camber.Objective; MODULE:FUNCTION works too",
+        help=f"a function that returns {result}; MODULE:FUNCTION works too",
     )
     add(
         "--params",
@@ -93,7 +136,7 @@ def _add_report(parser: argparse.ArgumentParser) -> None:
         type=_integer(1),
         metavar="N",
         help=f"use a function's first N (default: all), or N random ones of --text or --images "
-        f"(default: {SAMPLES})",
+        f"({samples})",
     )
     add("--device", help="such as cuda or cuda:1 (default: where the model is)")
     add(

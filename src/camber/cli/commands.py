@@ -1,11 +1,12 @@
-"""Runs `camber demo` and `camber report`."""
+"""Runs `camber demo`, `camber report` and `camber influence`."""
 
 import os
 import random
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,19 @@ import torch
 import torch.distributed as dist
 
 from camber.base.errors import InvalidArgument
-from camber.cli import demo, pretrained, user_code
+from camber.cli import demo, inquiries, pretrained, user_code
 from camber.objective import parameters
 from camber.objective.objective import Objective
 from camber.report import output
+from camber.report.influence import page as influence_page
+from camber.report.influence.measurement import Settings, attribute
 from camber.report.measurement import Announce, measure
 from camber.report.subject import Subject
 from camber.report.summary import summary
 from camber.runtime import ranks
+
+_Settle = Callable[[Objective], None]  # Applies the options to an objective.
+_Write = Callable[[], tuple[str, list[Path]]]  # Writes the files, and gives a summary.
 
 
 def run(options: Namespace) -> None:
@@ -34,31 +40,57 @@ def run(options: Namespace) -> None:
 
         if leads:
             output.prepare(options.out)
-        subject = _subject(options, group, announce)
-        if options.command == "report":
-            _apply(options, subject.objective, device)
-        if options.quiet or not leads:
-            subject.objective.progress = False
-        report = measure(subject, options.effort, announce)
+        # Ranks then build the same model, and so does a second run.
+        for seed_generator in (torch.manual_seed, np.random.seed, random.seed):
+            seed_generator(options.seed or 0)
+
+        def settle(objective: Objective) -> None:
+            if options.command != "demo":
+                _apply(options, objective, device)
+            if options.quiet or not leads:
+                objective.progress = False
+
+        job = _influence if options.command == "influence" else _report
+        write = job(options, group, announce, settle)
     if leads:
-        paths = output.write(report, options.out)
+        text, paths = write()
         announce("")
-        print(summary(report), f"Wrote {', '.join(map(str, paths))}", sep="\n\n")
+        print(text, f"Wrote {', '.join(map(str, paths))}", sep="\n\n")
+
+
+def _report(options: Namespace, group: Any, announce: Announce, settle: _Settle) -> _Write:
+    subject = _subject(options, group, announce)
+    settle(subject.objective)
+    report = measure(subject, options.effort, announce)
+    return lambda: (summary(report), output.write(report, options.out))
+
+
+def _influence(options: Namespace, group: Any, announce: Announce, settle: _Settle) -> _Write:
+    announce("Loading the model and the data")
+    build = inquiries.of_function if options.function is not None else inquiries.of_pretrained
+    inquiry = build(options, group)
+    settle(inquiry.train)
+    settle(inquiry.queries)
+    settings = {name: getattr(options, name) for name in ("curvature", "damping", "rank", "top")}
+    found = attribute(inquiry, Settings(**settings), announce)
+
+    def write() -> tuple[str, list[Path]]:
+        html = influence_page.page(found)
+        return influence_page.summary(found), output.write_page(
+            options.out, "influence", html, found
+        )
+
+    return write
 
 
 def _subject(options: Namespace, group: Any, announce: Announce) -> Subject:
-    seed = options.seed or 0
-    # Ranks then build the same model, and so does a second run.
-    for seed_generator in (torch.manual_seed, np.random.seed, random.seed):
-        seed_generator(seed)
     if options.command == "demo":
         announce("Training a small CNN on handwritten digits")
-        return demo.subject(seed, group)
+        return demo.subject(options.seed or 0, group)
     announce("Loading the model and the data")
     if options.function is not None:
         return user_code.subject(options.function, options.samples, group)
-    build = pretrained.on_text if options.text is not None else pretrained.on_images
-    return build(options, group)
+    return pretrained.subject(options, group)
 
 
 def _apply(options: Namespace, objective: Objective, device: torch.device | None) -> None:

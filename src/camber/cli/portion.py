@@ -1,4 +1,4 @@
-"""The part of an objective's data that one process of a report works on."""
+"""The part of an objective's data that one process works on."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -18,15 +18,19 @@ from camber.runtime import ranks
 from camber.runtime.isolation.randomness import GENERATORS, Randomness
 
 
-class _Share:
+class Share:
     """Every `stride`-th batch of the first `limit` samples, from batch `first` on.
 
     Attributes:
+        prefix: What a sample's name starts with, to say whose data it is in.
         positions: For each sample of the last pass, its index in the whole data.
     """
 
-    def __init__(self, source: Iterable[Batch], limit: int | None, first: int, stride: int) -> None:
+    def __init__(
+        self, source: Iterable[Batch], limit: int | None, first: int, stride: int, prefix: str
+    ) -> None:
         self.source, self.limit, self.first, self.stride = source, limit, first, stride
+        self.prefix = prefix
         self.positions: list[int] = []
 
     def __iter__(self) -> Iterator[Batch]:
@@ -44,27 +48,31 @@ class _Share:
                 return
 
 
-def portion(title: str, objective: Objective, samples: int | None, group: Any) -> Subject:
-    """Limits the objective to its first `samples`, and shares its batches among the `group`.
+def share_of(objective: Objective, samples: int | None, group: Any) -> Share:
+    """This rank's share of the first `samples`. The objective joins the `group`.
 
     An objective with a group of its own holds this rank's shard already.
     """
-    source, prefix, first, stride = objective.data.source, "", 0, 1
+    source = objective.data.source
     if objective.group is not None:
         rank, size = ranks.rank(objective.group), ranks.world_size(objective.group)
-        prefix = f"rank {rank}, "
-        samples = samples and len(range(rank, samples, size))
-    elif group is not None:
-        source = _require_same_data(source, group)
-        objective.group, first, stride = group, ranks.rank(group), ranks.world_size(group)
-    share = None
-    if samples is not None or stride > 1:
-        share = _Share(source, samples, first, stride)
-        objective.data = Data(iter(share) if isinstance(source, Iterator) else share, False, True)
+        return Share(source, samples and len(range(rank, samples, size)), 0, 1, f"rank {rank}, ")
+    if group is not None:
+        source, objective.group = _require_same_data(source, group), group
+    return Share(source, samples, ranks.rank(group), ranks.world_size(group), "")
+
+
+def portion(title: str, objective: Objective, samples: int | None, group: Any) -> Subject:
+    """Limits the objective to this rank's share of its first `samples`."""
+    share = share_of(objective, samples, group)
+    is_part = share.limit is not None or share.stride > 1
+    if is_part or share.source is not objective.data.source:
+        is_generator = isinstance(share.source, Iterator)
+        objective.data = Data(iter(share) if is_generator else share, False, True)
 
     def preview(index: int) -> Preview:
-        position = index if share is None else share.positions[index]
-        return preview_of(objective, index, f"{prefix}sample {position}")
+        position = share.positions[index] if is_part else index
+        return preview_of(objective, index, f"{share.prefix}sample {position}")
 
     return Subject(title, objective, preview)
 

@@ -4,27 +4,26 @@ import itertools
 import random
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from camber.base.errors import CamberError
 from camber.cli.arguments import BATCH_SIZE, MAX_LENGTH, SAMPLES
 from camber.cli.image_folder import find_images, match_classes, open_image
-from camber.cli.text_file import read_texts
+from camber.cli.text_file import Text, read_texts
 from camber.objective.losses.causal import own_loss_shifts
 from camber.objective.objective import Objective
 from camber.report.findings import Preview
 from camber.report.subject import Subject, thumbnail
 from camber.report.wording import counted
 from camber.runtime import ranks
-
-Item = TypeVar("Item")
 
 
 class _Window(NamedTuple):
@@ -35,8 +34,54 @@ class _Window(NamedTuple):
     tokens: list[int]
 
 
-def on_text(options: Namespace, group: Any) -> Subject:
-    texts = read_texts(options.text, options.field)
+@dataclass(frozen=True)
+class Corpus:
+    """The samples of a file or a folder. Each function takes their positions.
+
+    Attributes:
+        name: That of the file or the folder.
+        batch: Makes a batch for the model.
+        pieces: For a text, the characters of each token.
+    """
+
+    name: str
+    count: int
+    batch: Callable[[Sequence[int]], dict[str, Tensor]]
+    preview: Callable[[int], Preview]
+    notes: list[str]
+    pieces: Callable[[int], list[str]] | None = None
+
+
+class Pretrained(NamedTuple):
+    """A model that returns its own loss, and a corpus for each file or folder that was asked for."""
+
+    title: str
+    model: nn.Module
+    corpora: list[Corpus]
+
+
+def load(options: Namespace, sources: Sequence[tuple[Path, int | None]]) -> Pretrained:
+    """The model of `--hf`. Each source is a path, and how many samples to draw from it, or all."""
+    read = _language_model if options.text is not None else _classifier
+    model, corpora = read(options, sources)
+    return Pretrained(f"{_short_name(options.hf)} on {corpora[0].name}", model, corpora)
+
+
+def subject(options: Namespace, group: Any) -> Subject:
+    """What `camber report` measures."""
+    source = options.text or options.images, options.samples or SAMPLES
+    title, model, (corpus,) = load(options, [source])
+    own = range(ranks.rank(group), corpus.count, ranks.world_size(group))
+    size = options.batch_size or BATCH_SIZE
+    data = [corpus.batch(own[start : start + size]) for start in range(0, len(own), size)]
+    objective = Objective(model, data=data, single_batch=False, group=group)
+    return Subject(title, objective, lambda index: corpus.preview(own[index]), corpus.notes)
+
+
+def _language_model(
+    options: Namespace, sources: Sequence[tuple[Path, int | None]]
+) -> tuple[nn.Module, list[Corpus]]:
+    files = [read_texts(path, options.field) for path, _ in sources]
     model = _load_model("AutoModelForCausalLM", "causal language model", options.hf)
     tokenizer = _load("AutoTokenizer", "tokenizer", options.hf)
     _require_causal(model, options.hf)
@@ -44,32 +89,58 @@ def on_text(options: Namespace, group: Any) -> Subject:
     length = options.max_length or min(MAX_LENGTH, positions)
     if length > getattr(model.config, "max_position_embeddings", length):
         raise CamberError(f"The model has {positions} positions. Lower --max-length to that.")
+    corpora = [
+        _text_corpus(options, texts, *source, model, tokenizer, length)
+        for texts, source in zip(files, sources, strict=True)
+    ]
+    return model, corpora
 
+
+def _text_corpus(
+    options: Namespace,
+    texts: list[Text],
+    path: Path,
+    most: int | None,
+    model: nn.Module,
+    tokenizer: Any,
+    length: int,
+) -> Corpus:
     shuffled = [(number, found.text) for number, found in enumerate(texts)]
     random.Random(options.seed or 0).shuffle(shuffled)
     short: list[int] = []
     stream = _windows(shuffled, tokenizer, length, short)
-    chosen, notes = sorted(itertools.islice(stream, options.samples or SAMPLES)), []
+    chosen, notes = sorted(itertools.islice(stream, most)), []
     if not chosen:
         raise CamberError(
-            f"The tokenizer of {options.hf} finds no text in {options.text} with two tokens or "
+            f"The tokenizer of {options.hf} finds no text in {path} with two tokens or "
             "more, so there is nothing to predict."
         )
     if short:
         notes.append(f"Left out {counted(len(short), 'text')} of fewer than two tokens.")
     if next(stream, None) is not None:
         notes.append(_subset_note(len(chosen), counted(len(texts), "text")))
-    own = _shard(chosen, group)
 
     def preview(index: int) -> Preview:
-        number, start, tokens = own[index]
+        number, start, tokens = chosen[index]
         name = texts[number].place + (f", from token {start}" if start else "")
         return Preview(name, tokenizer.decode(tokens))
 
+    def pieces(index: int) -> list[str]:
+        number, start, tokens = chosen[index]
+        if not tokenizer.is_fast:
+            return [tokenizer.decode([token]) for token in tokens]
+        # Offsets give the text as it was written, also where a token is a part of a character.
+        text = texts[number].text
+        spans = tokenizer(text, verbose=False, return_offsets_mapping=True)["offset_mapping"]
+        ends = list(itertools.accumulate((end for _, end in spans), max, initial=0))
+        return [text[ends[i] : ends[i + 1]] for i in range(start, start + len(tokens))]
+
     shifts = own_loss_shifts(model, torch.tensor(chosen[0].tokens))
-    data = [_padded(part, model_shifts=shifts) for part in _batched(own, options.batch_size)]
-    objective = Objective(model, data=data, single_batch=False, group=group)
-    return Subject(f"{_short_name(options.hf)} on {options.text.name}", objective, preview, notes)
+
+    def batch(indices: Sequence[int]) -> dict[str, Tensor]:
+        return _padded([chosen[index] for index in indices], model_shifts=shifts)
+
+    return Corpus(path.name, len(chosen), batch, preview, notes, pieces)
 
 
 def _windows(
@@ -104,8 +175,10 @@ def _require_causal(model: Any, name: str) -> None:
         )
 
 
-def on_images(options: Namespace, group: Any) -> Subject:
-    images, notes = find_images(options.images)
+def _classifier(
+    options: Namespace, sources: Sequence[tuple[Path, int | None]]
+) -> tuple[nn.Module, list[Corpus]]:
+    folders = [find_images(path) for path, _ in sources]
     model = _load_model("AutoModelForImageClassification", "image classifier", options.hf)
     processor = _load("AutoImageProcessor", "image processor", options.hf)
     kind = getattr(model.config, "problem_type", None)
@@ -114,37 +187,33 @@ def on_images(options: Namespace, group: Any) -> Subject:
             f"{options.hf} does not choose one of several classes. Build its objective in a "
             "function, and run camber report file.py:function."
         )
-    classes, remarks = match_classes(sorted({name for _, name in images}), model.config.id2label)
-    notes += remarks
-    if (count := options.samples or SAMPLES) < len(images):
-        notes.append(_subset_note(count, counted(len(images), "image")))
-        images = sorted(random.Random(options.seed or 0).sample(images, count))
-    own = _shard(images, group)
+    names = sorted({name for images, _ in folders for _, name in images})
+    classes, remarks = match_classes(names, model.config.id2label)
     mode = "L" if getattr(model.config, "num_channels", 3) == 1 else "RGB"
 
-    def batch(part: list[tuple[Path, str]]) -> dict[str, Tensor]:
-        inputs = processor([open_image(path, mode) for path, _ in part], return_tensors="pt")
-        return {**inputs, "labels": torch.tensor([classes[name] for _, name in part])}
+    def corpus(
+        images: list[tuple[Path, str]], notes: list[str], folder: Path, most: int | None
+    ) -> Corpus:
+        if most is not None and most < len(images):
+            notes = [*notes, _subset_note(most, counted(len(images), "image"))]
+            images = sorted(random.Random(options.seed or 0).sample(images, most))
 
-    def preview(index: int) -> Preview:
-        path, name = own[index]
-        label = f"class {classes[name]}: {model.config.id2label[classes[name]]}"
-        picture = thumbnail(open_image(path, mode))
-        return Preview(path.relative_to(options.images).as_posix(), label, picture)
+        def batch(indices: Sequence[int]) -> dict[str, Tensor]:
+            part = [images[index] for index in indices]
+            inputs = processor([open_image(path, mode) for path, _ in part], return_tensors="pt")
+            return {**inputs, "labels": torch.tensor([classes[name] for _, name in part])}
 
-    data = [batch(part) for part in _batched(own, options.batch_size)]
-    objective = Objective(model, data=data, single_batch=False, group=group)
-    title = f"{_short_name(options.hf)} on {options.images.resolve().name}"
-    return Subject(title, objective, preview, notes)
+        def preview(index: int) -> Preview:
+            path, name = images[index]
+            label = f"class {classes[name]}: {model.config.id2label[classes[name]]}"
+            picture = thumbnail(open_image(path, mode))
+            return Preview(path.relative_to(folder).as_posix(), label, picture)
 
+        return Corpus(folder.resolve().name, len(images), batch, preview, notes)
 
-def _shard(items: list[Item], group: Any) -> list[Item]:
-    return items[ranks.rank(group) :: ranks.world_size(group)]
-
-
-def _batched(items: list[Item], size: int | None) -> list[list[Item]]:
-    size = size or BATCH_SIZE
-    return [items[start : start + size] for start in range(0, len(items), size)]
+    folders[0][1].extend(remarks)
+    corpora = [corpus(*found, *source) for found, source in zip(folders, sources, strict=True)]
+    return model, corpora
 
 
 def _subset_note(count: int, whole: str) -> str:

@@ -16,7 +16,22 @@ from camber.report.subject import Subject
 
 
 def subject(reference: str, samples: int | None, group: Any) -> Subject:
-    """Calls `file.py:function` or `module:function`, with `group=` if it has that parameter."""
+    """What `camber report` measures."""
+    title, objective = call(reference, group)
+    if not isinstance(objective, Objective):
+        raise InvalidArgument(
+            f"{title.rpartition(':')[2]} returned a {type(objective).__name__}. It must return "
+            "camber.Objective(model, loss, data)."
+        )
+    return portion(title, objective, samples, group)
+
+
+def call(reference: str, group: Any) -> tuple[str, Any]:
+    """Calls `file.py:function` or `module:function`, with `group=` if it has that parameter.
+
+    Returns:
+        A short name for the function, and its result.
+    """
     place, _, name = reference.rpartition(":")
     if not place or not name.isidentifier():
         raise InvalidArgument(
@@ -24,13 +39,12 @@ def subject(reference: str, samples: int | None, group: Any) -> Subject:
         )
     arguments, sys.argv = sys.argv, [place]  # the user's own parser must not see camber's options
     try:
-        objective = _call(place, name, group)
+        return f"{Path(place).name}:{name}", _call(place, name, group)
     finally:
         sys.argv = arguments
-    return portion(f"{Path(place).name}:{name}", objective, samples, group)
 
 
-def _call(place: str, name: str, group: Any) -> Objective:
+def _call(place: str, name: str, group: Any) -> Any:
     is_file = place.lower().endswith(".py") or Path(place).name != place
     module = _run_file(Path(place).expanduser()) if is_file else _import_module(place)
     function = getattr(module, name, None)
@@ -49,13 +63,7 @@ def _call(place: str, name: str, group: Any) -> Objective:
         signature.bind(**keywords)
     except TypeError as error:
         raise InvalidArgument(f"{name} must take no argument but `group`: {error}.") from error
-    objective = function(**keywords)
-    if not isinstance(objective, Objective):
-        raise InvalidArgument(
-            f"{name} returned a {type(objective).__name__}. It must return "
-            "camber.Objective(model, loss, data)."
-        )
-    return objective
+    return function(**keywords)
 
 
 def _run_file(path: Path) -> ModuleType:

@@ -3,10 +3,11 @@
 import io
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -33,10 +34,19 @@ def prepare(folder: Path) -> None:
 
 def write(report: Report, folder: Path) -> list[Path]:
     """Writes `report.html`, `report.json` and `density.png` into a prepared folder."""
+    return write_page(
+        folder, "report", page(report), report, {"density.png": _density_image(report)}
+    )
+
+
+def write_page(
+    folder: Path, stem: str, html: str, findings: Any, others: Mapping[str, bytes] | None = None
+) -> list[Path]:
+    """Writes a page, a dataclass of its findings as JSON, and other files by name."""
     contents = {
-        folder / "report.html": page(report).encode(errors="replace"),
-        folder / "report.json": json.dumps(asdict(report), indent=1, allow_nan=False).encode(),
-        folder / "density.png": _density_image(report),
+        folder / f"{stem}.html": html.encode(errors="replace"),
+        folder / f"{stem}.json": json.dumps(asdict(findings), indent=1, allow_nan=False).encode(),
+        **{folder / name: content for name, content in (others or {}).items()},
     }
     with _writing(folder):
         for path, content in contents.items():

@@ -1,14 +1,10 @@
 """The report as one HTML file that needs no network."""
 
-import base64
-import hashlib
-from importlib.resources import files
-
 import numpy as np
 
 from camber.report.charts import Axis, Chart, key
 from camber.report.findings import Layer, Report, Slice
-from camber.report.markup import Content, Markup, tag
+from camber.report.markup import Content, Markup, document, section, tag
 from camber.report.tables import LAYER_COLUMNS, eigenvalue_table, layer_table, sample_table, typeset
 from camber.report.wording import counted, curvature_method, gaps, trace_error
 
@@ -17,34 +13,13 @@ _ROUNDING = 1e-5
 
 
 def page(report: Report) -> str:
-    style, script = (
-        files("camber.report").joinpath(name).read_text("utf-8") for name in ("page.css", "page.js")
-    )
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; "
-    policy += f"script-src 'sha256-{digest}'"
-    head = tag(
-        "head",
-        tag("meta", charset="utf-8"),
-        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("meta", http_equiv="Content-Security-Policy", content=policy),
-        tag("title", f"{report.title} · curvature report"),
-        tag("link", rel="icon", href="data:,"),
-        tag("style", Markup(style)),
-    )
-    main = tag(
-        "main",
+    content = [
         _header(report),
         _overview(report),
         tag("div", _eigenvalues(report), _density(report), id="spectrum"),
-        (part(report) for part in (_slices, _layers, _samples, _footer)),
-    )
-    body = tag("body", main, tag("script", Markup(script)))
-    return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
-
-
-def _section(name: str, title: str, reading: str, *content: Content) -> Markup:
-    return tag("section", tag("h2", title), tag("p", reading, class_="reading"), content, id=name)
+        *(part(report) for part in (_slices, _layers, _samples, _footer)),
+    ]
+    return document(f"{report.title} · curvature report", content, ["page.css"], "page.js")
 
 
 def _missing(what: str, reason: str) -> Markup:
@@ -108,7 +83,7 @@ def _overview(report: Report) -> Markup:
 
 def _eigenvalues(report: Report) -> Markup:
     scale = max(abs(report.largest.values[0]), abs(report.smallest.values[0]))
-    return _section(
+    return section(
         "eigenvalues",
         "Extreme eigenvalues",
         "Each is the Hessian's curvature along one direction. Up to rounding, a true eigenvalue "
@@ -124,7 +99,7 @@ def _density(report: Report) -> Markup:
     x = Axis.around([grid[0], grid[-1], *found])
     chart = Chart(x, Axis(np.log10(floor), np.log10(heights.max()) + 0.6, log=True))
     curve = [(grid[0], floor), *zip(grid, heights, strict=True), (grid[-1], floor)]
-    return _section(
+    return section(
         "density",
         "All eigenvalues",
         "The peak at zero holds the flat directions, bumps to its right the few sharp ones, and "
@@ -141,7 +116,7 @@ def _density(report: Report) -> Markup:
 
 
 def _slices(report: Report) -> Markup:
-    return _section(
+    return section(
         "slices",
         "The loss along two directions",
         "Where the dots leave the dashed parabola, the gradient and the Hessian no longer describe "
@@ -184,7 +159,7 @@ def _layers(report: Report) -> Markup:
         content.append(tag("div", (_profile(layers, name) for name in columns), class_="pair"))
         hint = f"Filter {len(layers)} layers by name"
         content.append(tag("input", type="search", id="filter", placeholder=hint, aria_label=hint))
-    return _section(
+    return section(
         "layers",
         "Curvature and gradient noise by layer",
         f"Curvature is the trace of the layer's Gauss-Newton block{method}; the layers that hold "
@@ -216,7 +191,7 @@ def _samples(report: Report) -> Markup:
     else:
         reading += f" The median gradient norm is {typeset(report.median_gradient_norm)}."
         content = sample_table(report.top_samples)
-    return _section("samples", "Samples with the largest gradients", reading, content)
+    return section("samples", "Samples with the largest gradients", reading, content)
 
 
 def _footer(report: Report) -> Markup:

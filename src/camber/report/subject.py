@@ -42,17 +42,21 @@ def thumbnail(image: Image.Image) -> str:
 
 
 def preview_of(objective: Objective, index: int, name: str) -> Preview:
-    """A sample of `(x, y)` batches, with its target if that is a number, and `x` if an image."""
+    """The sample at an index of the objective's batches, if those are in memory."""
     for batch in objective.data.kept or ():
         count = batches.count_samples(batch) or 0
-        if index >= count:
-            index -= count
-            continue
-        match batches.take(batch, count, [index]):
-            case (Tensor() as x, Tensor() as y):
-                text = f"target {y.item():.6g}" if y.numel() == 1 else ""
-                return Preview(name, text, _picture(x))
-        break
+        if index < count:
+            return preview_in(batch, index, name)
+        index -= count
+    return Preview(name)
+
+
+def preview_in(batch: batches.Batch, index: int, name: str) -> Preview:
+    """A sample of an `(x, y)` batch, with its target if that is a number, and `x` if an image."""
+    match batches.take(batch, batches.count_samples(batch) or 1, [index]):
+        case (Tensor() as x, Tensor() as y):
+            text = f"target {y.item():.6g}" if y.numel() == 1 else ""
+            return Preview(name, text, _picture(x))
     return Preview(name)
 
 

@@ -1,0 +1,1 @@
+"""What `camber influence` finds, and its page."""
