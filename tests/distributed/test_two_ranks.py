@@ -7,8 +7,11 @@ import pytest
 
 
 @pytest.mark.slow
-def test_two_processes_give_what_one_gives(tmp_path, device):
-    command = [sys.executable, "-m", "tests.distributed.worker", str(tmp_path / "rendezvous")]
+@pytest.mark.parametrize(
+    ("module", "last"), [("worker", "optimizers agree"), ("influence_worker", "influence agrees")]
+)
+def test_two_processes_give_what_one_gives(tmp_path, device, module, last):
+    command = [sys.executable, "-m", f"tests.distributed.{module}", str(tmp_path / "rendezvous")]
     options = {
         "cwd": Path(__file__).parents[2],
         "stdout": subprocess.PIPE,
@@ -26,4 +29,4 @@ def test_two_processes_give_what_one_gives(tmp_path, device):
         for worker in workers:
             worker.kill()
     assert [worker.returncode for worker in workers] == [0, 0], "\n".join(outputs)
-    assert all("optimizers agree" in output for output in outputs)
+    assert all(last in output for output in outputs)

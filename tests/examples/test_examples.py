@@ -71,13 +71,9 @@ def test_gpt2_sharpness(run):
 
 
 def test_influence(run):
-    from examples.influence import correlation
-
     results = run("influence")
-    network, convex = results["network"], results["convex"]
-    assert correlation(network["solve"], network["EKFAC"]) > 0.9
-    for method, error in (("solve", 0.15), ("EKFAC", 0.4)):
-        assert (convex[method] - convex["retraining"]).norm() < error * convex["retraining"].norm()
+    assert results["wrong labels found"] > 0.4  # By chance it would be 0.1.
+    assert results["helpful"] > 0.5 > results["harmful"]
 
 
 def test_laplace(run):

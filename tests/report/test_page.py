@@ -1,34 +1,13 @@
 """The page, as headless Chromium lays it out."""
 
-import html
-import json
-import os
-import re
-import shutil
-import subprocess
 from dataclasses import replace
 
 import pytest
 
 from camber.report.findings import Preview
 from camber.report.page import page
+from tests.report.browser import AWKWARD, inspect
 from tests.report.problems import deep_objective, report_on
-
-AWKWARD = (
-    '</title></td><script>document.title="ran"</script><img src=x onerror="x"> &amp; \' '
-    + "w" * 200
-)
-WIDTHS = (1280, 360)
-FLAGS = [
-    "--headless",
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--allow-file-access-from-files",
-]
 
 # The page is untouched. It is loaded into frames, as Chromium has no window as narrow as a phone.
 HARNESS = """<meta charset="utf-8"><pre id="found"></pre>%s<script>
@@ -81,22 +60,7 @@ def report():
 
 @pytest.fixture(scope="module")
 def views(report, tmp_path_factory):
-    browser = next(
-        filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
-    )
-    if browser is None:
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop("Chromium is not on PATH")
-    folder = tmp_path_factory.mktemp("page")
-    (folder / "report.html").write_text(page(report), "utf-8")
-    frames = "".join(f'<iframe src="report.html" width="{width}"></iframe>' for width in WIDTHS)
-    (folder / "harness.html").write_text(HARNESS % frames, "utf-8")
-    flags = [*FLAGS, f"--user-data-dir={folder / 'profile'}", "--dump-dom"]
-    if hasattr(os, "geteuid") and os.geteuid() == 0:
-        flags.append("--no-sandbox")  # it does not start as root otherwise
-    command = [browser, *flags, (folder / "harness.html").as_uri()]
-    dom = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, check=True)
-    return json.loads(html.unescape(re.search(r'id="found">(.*?)</pre>', dom.stdout, re.S)[1]))
+    return inspect(page(report), HARNESS, tmp_path_factory.mktemp("page"))
 
 
 def test_every_part_is_there_with_how_to_read_it(views, report):

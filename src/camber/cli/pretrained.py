@@ -53,7 +53,7 @@ class Corpus:
 
 
 class Pretrained(NamedTuple):
-    """A model that returns its own loss, and a corpus for each file or folder that was asked for."""
+    """A model that returns its own loss, and a corpus for each file or folder."""
 
     title: str
     model: nn.Module
