@@ -40,7 +40,7 @@ def work_of(function, *arguments):
     return work
 
 
-@pytest.mark.parametrize("loss", [nn.BCEWithLogitsLoss()], ids=str)
+@pytest.mark.parametrize("loss", [nn.CrossEntropyLoss(), nn.BCEWithLogitsLoss()], ids=str)
 @pytest.mark.parametrize("quantity", [camber.DiagGGN, camber.KFAC, camber.EKFAC, camber.SqrtGGN])
 def test_many_draws_on_a_small_model_take_few_operations(quantity, loss):
     objective = camber.Objective(mlp(), loss, (classification()[0], torch.rand(7, 3).double()))

@@ -84,8 +84,11 @@ def test_curvature(name):
     assert_near(flat(hessian)[::7], torch.stack([problem.hessian_times(u) @ u for u in units]))
 
 
-def test_each_expert_has_the_block_of_a_linear_map_on_its_own_tokens():
+@pytest.mark.parametrize("has_mask", [True, False])
+def test_each_expert_has_the_block_of_a_linear_map_on_its_own_tokens(has_mask):
     problem = zoo.make(zoo.mixtral)
+    if not has_mask:
+        del problem.batch["attention_mask"]
     experts, seen = problem.twin.model.layers[0].mlp.experts, []
     experts.register_forward_pre_hook(lambda _, arguments: seen.extend(arguments))
     is_predicting = torch.nn.functional.pad(problem.batch["labels"][:, 1:] >= 0, (0, 1)).flatten()

@@ -15,7 +15,13 @@ from torch.nn import functional as F
 from camber.autograd.chunks import by_rows
 from camber.autograd.overrides import is_transformed
 from camber.autograd.tensors import summing_dtype, uniform, widened
-from camber.objective.losses.base import Factors, KnownLoss, SignedCotangent, signed_roots
+from camber.objective.losses.base import (
+    Factors,
+    KnownLoss,
+    SignedCotangent,
+    draw_counts,
+    signed_roots,
+)
 from camber.objective.losses.links import log_probabilities
 
 _CPU_CHUNK, _CHUNK = 2**21, 2**25  # The most logits that are worked on at once.
@@ -200,20 +206,23 @@ class CrossEntropy(KnownLoss):
     ) -> Iterator[SignedCotangent]:
         """The gradients at labels drawn from p."""
 
-        def column(level: Tensor, root: Tensor, rows: slice, part: CrossEntropy) -> Tensor:
-            threshold = level[rows] * part._cumulative[..., -1:]
+        def columns(level: Tensor, root: Tensor, rows: slice, part: CrossEntropy) -> Tensor:
+            """k columns, one behind the other along axis 0, for (R, T, k) levels."""
+            threshold = (level[rows] * part._cumulative[..., -1:]).contiguous()
             labels = torch.searchsorted(part._cumulative, threshold, right=True)
-            blocks = root[rows, :, None] * part.probabilities
-            return part.as_output(self._balanced(blocks, labels.clamp_(max=self.rank())))
+            blocks = root[rows, :, None].expand(level.shape[2], -1, -1, -1) * part.probabilities
+            blocks = self._balanced(blocks, labels.clamp_(max=self.rank()).movedim(2, 0)[..., None])
+            return blocks.mT.reshape(-1, *part.output.shape[1:])
 
         # Only class weights and soft targets can be negative, and a look would wait for the device.
         is_plain = self.class_weights is None and not self.soft
         share = self.scale / count
         roots = [(1, share.sqrt())] if is_plain else list(signed_roots(share))
-        for _ in range(count):
-            level = uniform((*self.scale.shape, 1), self.scale, generator)
+        for together in draw_counts(count, self.output) if len(self._rows) == 1 else [1] * count:
+            level = uniform((together, *self.scale.shape), self.scale, generator).movedim(0, 2)
             for sign, root in roots:
-                yield sign, self._from_chunks(partial(column, level, root))
+                drawn = self._from_chunks(partial(columns, level, root)).split(len(self.output))
+                yield from ((sign, column) for column in drawn)
 
     @cached_property
     def _cumulative(self) -> Tensor:

@@ -128,7 +128,8 @@ class FactorReducer(Reducer):
             )
             if site.role != "bias" and site not in self._finished:
                 self._note_rows(site, uses, has_padding=bool(micro_batch.notes))
-                if self._has_one_column or not micro_batch.notes:  # No inputs need be held then.
+                # No inputs need be held, unless later cotangents may reach more of the rows.
+                if self._has_one_column or self._rows[site][0].reached is None:
                     self._add_inputs(site, micro_batch)
 
     def _note_rows(self, site: Site, uses: list[Factored], *, has_padding: bool) -> None:
