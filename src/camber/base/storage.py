@@ -34,9 +34,12 @@ _NAMES = {code: name for name, code in _CODES.items()}
 
 
 class Codec(NamedTuple):
-    """How a class is stored: as a dict of values that can be stored themselves."""
+    """How a class is stored: as a dict of values that can be stored themselves.
 
-    kind: type
+    Its `kind` is the class or, so that it need not be imported, its full name.
+    """
+
+    kind: type | str
     to_fields: Callable[[Any], dict[str, Any]]
     from_fields: Callable[..., Any]
 
@@ -92,6 +95,14 @@ def _contents(value: Any, codecs: Mapping[str, Codec]) -> tuple[str, dict[str, A
             raise
         raise InvalidArgument(f"The value could not be loaded again ({error}).") from error
     return content, arrays
+
+
+def map_arrays(value: Any, function: Callable[[Any], Any], codecs: Mapping[str, Codec]) -> Any:
+    """A copy of a value that can be stored, with `function(array)` in place of each array."""
+    found: dict[int, tuple[str, Any]] = {}
+    tree = _encode(value, found, codecs)
+    arrays = {key: function(array) for key, array in found.values()}
+    return _decode(tree, lambda key, library: arrays[key], codecs)
 
 
 def _metadata(path: str | os.PathLike[str]) -> dict[str, str]:
@@ -162,7 +173,7 @@ def _encode(value: Any, arrays: dict[int, tuple[str, Any]], codecs: Mapping[str,
         key, _ = arrays.setdefault(id(value), (str(len(arrays)), value))
         return {"type": "array", "library": library, "key": key}
     for tag, codec in codecs.items():
-        if type(value) is codec.kind:
+        if codec.kind in (type(value), f"{type(value).__module__}.{type(value).__qualname__}"):
             fields = {name: nested(field) for name, field in codec.to_fields(value).items()}
             return {"type": tag, "fields": fields}
     if isinstance(value, Mapping):

@@ -1,6 +1,9 @@
 """Results and Kronecker operators in files."""
 
+from collections.abc import Callable
 from dataclasses import asdict
+from importlib import import_module
+from operator import methodcaller
 from os import PathLike
 from typing import Any
 
@@ -21,7 +24,8 @@ def save(path: str | PathLike[str], result: Any) -> None:
     Args:
         path: The file. One that exists is replaced once the new one is complete.
         result: An array, the result of an algorithm or of `collect`, a Kronecker operator or its
-            inverse, or dicts, lists and tuples of those and of plain numbers and strings.
+            inverse, a `Laplace` posterior, or dicts, lists and tuples of those and of plain
+            numbers and strings.
     """
     if not isinstance(path, str | PathLike):
         raise InvalidArgument(f"The path comes first in save, not a {type(path).__name__}.")
@@ -35,6 +39,16 @@ def load(path: str | PathLike[str]) -> Any:
     device. A truncated, foreign or newer file is refused.
     """
     return storage.read(path, _CODECS)
+
+
+def map_arrays(result: Any, function: Callable[[Array], Array]) -> Any:
+    """A copy of what `save` takes, with `function(array)` in place of each array."""
+    return storage.map_arrays(result, function, _CODECS)
+
+
+def _posterior(**fields: Any) -> Any:
+    """A posterior is of a higher layer, which is loaded only for a file that holds one."""
+    return import_module("camber").Laplace.from_fields(**fields)
 
 
 def _stored(factor: Factor) -> Array | Root:
@@ -89,4 +103,5 @@ _CODECS = {
     "root": Codec(Root, vars, Root),
     "kronecker": Codec(KroneckerOperator, _kronecker_fields, _kronecker),
     "inverse": Codec(KroneckerInverse, KroneckerInverse.fields, KroneckerInverse.from_fields),
+    "laplace": Codec("camber.laplace.laplace.Laplace", methodcaller("fields"), _posterior),
 }

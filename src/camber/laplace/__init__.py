@@ -1,0 +1,1 @@
+"""The Laplace approximation. Only `pytorch` touches a model or its graph."""

@@ -1,0 +1,1 @@
+"""What a Laplace approximation needs of a PyTorch model."""

@@ -1,0 +1,115 @@
+"""The passes over the training data."""
+
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from camber.base.errors import InvalidArgument
+from camber.base.float32 import at_full_precision
+from camber.base.memory import require_fit
+from camber.base.quantities import KroneckerQuantity, Quantity
+from camber.curvature.gauss_newton import GGN
+from camber.laplace.likelihood import DISTRIBUTION, GAUSSIAN, Fit, Likelihood
+from camber.laplace.pytorch import densities
+from camber.laplace.pytorch.reading import kind_of, refuse_loss
+from camber.linalg.algorithms.eigen import eigh
+from camber.objective.objective import Objective, variant
+from camber.quantities.collection import collect
+from camber.quantities.reducer import reduces
+from camber.quantities.values import LossReducer
+from camber.runtime.micro_batch import MicroBatch
+from camber.runtime.plan import Plan
+from camber.runtime.ranks import Counts
+
+_DENSE_COPIES = 4  # The matrix, its eigenvectors, and the work of decomposing it.
+_WIDENED = 2**20  # The entries that a checksum holds as 64-bit integers at a time.
+_INTEGERS = {1: torch.uint8, 2: torch.int16}
+
+
+@dataclass(frozen=True)
+class _SummedLoss(Quantity):
+    """The loss before a mean divides it, and the counts. Every batch must be of this `kind`."""
+
+    kind: str
+
+
+@reduces(_SummedLoss)
+class _SummedLossReducer(LossReducer):
+    order = 1  # A link is recognised in the graph.
+
+    def end(self, micro_batch: MicroBatch) -> None:
+        if kind_of(micro_batch)[0] != self.quantity.kind:
+            refuse_loss("this one changes its kind from batch to batch")
+        super().end(micro_batch)
+
+    def finalize(self, counts: Counts) -> Any:
+        return float(self.sums["total"]), counts
+
+
+def fit(train: Objective, likelihood: Likelihood, curvature: Any) -> tuple[Any, Fit]:
+    """The curvature in a form that `structure_of` takes, and what else the evidence needs."""
+    kind, train = likelihood.kind, variant(train, penalty=None)
+    is_empirical = isinstance(curvature, KroneckerQuantity) and curvature.empirical
+    if is_empirical and kind in (GAUSSIAN, DISTRIBUTION):
+        raise InvalidArgument(
+            "The empirical Fisher is not on the scale of this likelihood's curvature. Use KFAC(), "
+            "which takes one backward pass too."
+        )
+    curved = densities.with_fisher_loss(train) if kind == DISTRIBUTION else train
+    if isinstance(curvature, Quantity):
+        (loss, counts), result = collect(curved, _SummedLoss(kind), curvature)
+    else:
+        result = _eigenpairs(curved, curvature)
+        loss, counts = collect(curved, _SummedLoss(kind))
+    if kind == DISTRIBUTION:
+        try:
+            loss = densities.summed_loss(train)
+        except densities.NoTargets:
+            loss = None
+    scale = counts.scale * (counts.term_scale if is_empirical else 1)
+    if kind == GAUSSIAN:
+        loss, scale = loss / 2, scale * 2
+    return result, Fit(loss, counts.terms, scale)
+
+
+def _eigenpairs(objective: Objective, rank: int | str) -> tuple[Tensor, Tensor]:
+    plan, size = Plan.of(objective, "Laplace"), objective.layout.size
+    if not isinstance(rank, str) and rank < size:
+        top = eigh(GGN(objective), int(rank))
+        return top.values, top.vectors
+    require_fit(
+        f"A full posterior over {size:,} parameters",
+        _DENSE_COPIES * size**2 * plan.like.element_size(),
+        "Use a Kronecker curvature, a rank, or fewer `params`.",
+        budget=plan.memory,
+    )
+    values, vectors = at_full_precision(torch.linalg.eigh)(GGN(objective).to_dense())
+    return values, vectors
+
+
+def values_of(objective: Objective) -> dict[str, Tensor]:
+    """Copies of the chosen parameters, in the type of the results."""
+    plan = Plan.of(objective, "Laplace")
+    return {name: x.detach().to(plan.like, copy=True) for name, x in plan.parameters.items()}
+
+
+def signature(model: nn.Module) -> int:
+    """A checksum of the model's kinds of module and its state, the same on every device."""
+    state = {n: x for n, x in model.state_dict().items() if isinstance(x, Tensor) and x.numel()}
+    sums = list(map(_checksum, state.values()))
+    totals = torch.stack([total.to(sums[0].device) for total in sums]).tolist()
+    kinds = [type(module).__name__ for module in model.modules()]
+    return zlib.crc32(repr((kinds, list(state), totals)).encode())
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    """Weighted sums of the entries' bits by row and by column, so no tensor leaves its device."""
+    tensor = tensor if tensor.layout == torch.strided else tensor.to_sparse().coalesce().values()
+    bits = tensor.contiguous().flatten().view(_INTEGERS.get(tensor.element_size(), torch.int32))
+    rows = bits.view(len(tensor) if tensor.ndim > 1 else 1, -1)
+    parts = (part.long() for part in rows.split(max(_WIDENED // rows.shape[1], 1)))
+    lines = torch.cat([part.sum(axis) for part in parts for axis in (0, 1)])
+    return (lines * torch.arange(1, 2 * len(lines), 2, device=lines.device)).sum()

@@ -1,0 +1,144 @@
+"""From what `predict` is given to an objective whose output is the one to linearise."""
+
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor, distributions as D, nn
+from torch.utils.data import DataLoader, Dataset
+
+from camber.base.errors import CamberError, InvalidArgument
+from camber.curvature.outputs import output_of, outputs_only, side_by_side
+from camber.laplace.likelihood import BERNOULLI, DISTRIBUTION, SOFTMAX, Likelihood
+from camber.laplace.pytorch import densities
+from camber.laplace.pytorch.reading import LinkInputs, probe
+from camber.objective.data import Data
+from camber.objective.forward import call_model, logits_of
+from camber.objective.objective import Objective, variant
+
+_CLASSES: dict[type, str] = {
+    D.Categorical: SOFTMAX,
+    D.OneHotCategorical: SOFTMAX,
+    D.Bernoulli: BERNOULLI,
+}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """An objective from `outputs_only`, and how to read its output.
+
+    Attributes:
+        axis: That of the classes before any outputs are chosen.
+        split: See `Prediction.by_name`.
+    """
+
+    objective: Objective
+    kind: str
+    axis: int
+    split: Callable[[Tensor], dict[str, Tensor]] | None = None
+
+
+def _on_inputs(model: nn.Module, batch: Any) -> tuple[Any, None]:
+    """A mapping keeps its labels, from which an encoder-decoder makes its decoder's inputs."""
+    return logits_of(call_model(model, batch)), None
+
+
+def of_model_input(train: Objective, likelihood: Likelihood, x: Any) -> Objective:
+    """An objective with the settings of `train`, that calls the model on `x`."""
+    if isinstance(x, DataLoader | Dataset):
+        raise InvalidArgument("For a DataLoader, pass camber.Objective(model, loss, loader).")
+    if likelihood.model_axis is None:
+        raise InvalidArgument(
+            "The training loss does not read what the model itself returns, so its input is not "
+            "enough. Pass an Objective with the same `forward` and loss."
+        )
+    data = Data(dict(x) if isinstance(x, Mapping) else x, single_batch=True, has_forward=True)
+    if likelihood.kind == DISTRIBUTION:
+        return variant(train, data=data, forward=_on_inputs)
+    return variant(train, data=data, forward=None, loss=None)
+
+
+def of_objective(objective: Objective, likelihood: Likelihood, outputs: Any = None) -> Inputs:
+    objective, kind, split = variant(objective, group=None, penalty=None), likelihood.kind, None
+    if kind == DISTRIBUTION:
+        objective = densities.with_fisher_loss(objective)
+        example = probe(objective).example
+        assert example is not None
+        kind = _CLASSES.get(example[0].family, kind)
+        split = partial(densities.split, *example) if outputs is None else None
+        axis: int | None = -1
+    elif objective.forward is None and likelihood.model_axis is not None:
+        axis = likelihood.model_axis
+    else:
+        likelihood = matching(probe(objective).likelihood, likelihood)
+        axis = likelihood.axis
+    if axis is None:
+        raise CamberError(
+            "The loss reads only some classes of the output, or changes it first. Have `forward` "
+            "return the logits that the loss takes."
+        )
+
+    def read(batch: Any) -> Tensor:
+        links = LinkInputs() if likelihood.has_link else None
+        with links or nullcontext():
+            output = side_by_side(output_of(objective, batch), batch)
+        output = links.before(output, kind) if links else output
+        return output if outputs is None else choose(output, outputs, axis)
+
+    return Inputs(outputs_only(objective, read), kind, axis, split)
+
+
+def matching(found: Likelihood, trained: Likelihood) -> Likelihood:
+    if found.kind != trained.kind:
+        raise InvalidArgument(
+            f"The posterior has a {trained.kind} likelihood, and this objective a {found.kind} one."
+        )
+    return found
+
+
+def choose(output: Tensor, outputs: Any, axis: int) -> Tensor:
+    """Indexes the `axis`; or, with a tuple, each axis after the samples' on its own."""
+    indices = dict(enumerate(outputs, 1)) if isinstance(outputs, tuple) else {axis: outputs}
+    if output.ndim < 2 or max(indices, default=0) >= output.ndim:
+        raise InvalidArgument(
+            f"outputs={outputs!r} does not fit an output of shape {tuple(output.shape)}. A tuple "
+            "has one index for each axis after that of the samples."
+        )
+    for dim in sorted(indices, reverse=True):
+        size = output.shape[dim]
+        try:
+            places = torch.arange(size, device="cpu")[_on_host(indices[dim])]
+        except (IndexError, TypeError) as error:
+            raise InvalidArgument(
+                f"outputs does not fit an axis of size {size}: {error}"
+            ) from error
+        if places.ndim > 1 or not places.numel():
+            raise InvalidArgument("Each index in outputs must be a number, a slice or a full list.")
+        is_one = not places.ndim
+        output = (
+            output.select(dim, int(places))
+            if is_one
+            else output.index_select(dim, places.to(output.device))
+        )
+    return output
+
+
+def _on_host(index: Any) -> Any:
+    return index.cpu() if isinstance(index, Tensor) else index
+
+
+def axis_after(outputs: Any, axis: int, ndim: int) -> int | None:
+    """Where the classes are in the `ndim` axes that `choose` leaves, if they still are there."""
+
+    def is_one(index: Any) -> bool:
+        return isinstance(index, Integral) or getattr(index, "ndim", 1) == 0
+
+    if not isinstance(outputs, tuple):
+        return None if outputs is not None and is_one(outputs) else axis
+    dropped = [dim for dim, index in enumerate(outputs, 1) if is_one(index)]
+    axis %= ndim + len(dropped)
+    return None if axis in dropped else axis - sum(dim < axis for dim in dropped)

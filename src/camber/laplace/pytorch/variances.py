@@ -1,0 +1,207 @@
+"""J (C + D)⁻¹ Jᵀ for each sample: in closed form from factored gradients, or from draws."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from camber.autograd.second_order import recording_gradients
+from camber.base.errors import CamberError, warn
+from camber.base.memory import require_fit
+from camber.capture.capture import Capture, Gradients
+from camber.capture.stacking import Stacker
+from camber.curvature.jacobian import Jacobian
+from camber.curvature.outputs import column_count, visit_graphs
+from camber.kernels.pacing import PacedUnits
+from camber.laplace.structures import Dampings, Eigen, Structure
+from camber.objective.objective import Objective
+from camber.objective.seeds import mix_seed
+from camber.per_sample.stacked import Stack, Stacks
+from camber.quantities.quadratic_form import Cache, QuadraticForm
+from camber.runtime.micro_batch import MicroBatch
+from camber.runtime.passes import Passes
+from camber.runtime.plan import Plan
+from camber.runtime.ranks import Sums
+
+_ADVICE = "Choose some with predict(x, outputs=...), or estimate the variances with draws=100."
+_STACKED_COLUMNS = 16
+
+
+class Moments(NamedTuple):
+    """Those of one micro-batch's outputs.
+
+    Attributes:
+        variance: (n, C, k), for k multiples of the dampings.
+        covariance: (n, C, C) for the first of them, if it is wanted.
+    """
+
+    mean: Tensor
+    variance: Tensor
+    covariance: Tensor | None
+
+
+class Inverse:
+    """(C + m · D)⁻¹ for k multiples m, as a quadratic form plus Σⱼ weightⱼ vⱼvⱼᵀ.
+
+    Blocks need only the form, and all eigenpairs only the sum. With a few eigenpairs, the form is
+    the prior's, and the sum takes away what the data determines.
+    """
+
+    def __init__(
+        self, structure: Structure, dampings: Dampings, multiples: Sequence[float]
+    ) -> None:
+        self.count, self.form = len(multiples), None
+        self.vectors: dict[str, Tensor] = {}  # (rank, entries) for each parameter.
+        if not isinstance(structure, Eigen):
+            self.form = QuadraticForm(structure.curvature, dampings, multiples)
+            return
+        values, vectors = structure.whitened(dampings)
+        if len(multiples) == 1 and float(values.max()) * torch.finfo(values.dtype).eps > 0.1:
+            warn(
+                f"The posterior's precision has a condition number of {float(values.max()):.1g}, "
+                f"and rounding in {values.dtype} may spoil the variances. Use model.double(), or "
+                "a larger prior_precision."
+            )
+        factors, values = values.new_tensor(multiples), values[:, None]
+        self.weights = 1 / (values + factors)
+        for name, span in structure.layout.slices.items():
+            self.vectors[name] = (vectors[span].T / dampings[name] ** 0.5).contiguous()
+        if not structure.is_complete:
+            self.weights *= -values / factors
+            zeros = {n: values.new_zeros(()).expand(s) for n, s in structure.layout.shapes.items()}
+            self.form = QuadraticForm(zeros, dampings, multiples)
+
+    def add_variances(self, into: Tensor, cache: Cache, gradients: Gradients) -> None:
+        """Adds the form's share for one cotangent to an (n, k) tensor."""
+        for term in self.form.terms(gradients, cache) if self.form else ():
+            into[term.samples] += term.value()
+
+    @torch.no_grad()
+    def add_stacked(self, stacks: Stacks, variance: Tensor, covariance: Tensor | None) -> None:
+        """Adds to (n, C, k) variances, or else to (n, C, C) covariances."""
+        if self.vectors and stacks:
+            products = (stack.times(self.vectors[name]) for name, stack in stacks.items())
+            coordinates = sum(products, next(products))
+            if covariance is None:
+                variance += coordinates.square() @ self.weights
+            else:
+                covariance.baddbmm_(coordinates * self.weights[:, 0], coordinates.mT)
+        if self.form is None:
+            return
+        cache: Cache = {}
+        columns = range(variance.shape[1])
+        if covariance is None:
+            for column in columns:
+                self.add_variances(variance[:, column], cache, _column(stacks, column))
+            return
+        # All columns' chunks are alive at once, so each gets a share of the memory.
+        stacks = {name: _with_share(stack, len(columns)) for name, stack in stacks.items()}
+        for terms in zip(
+            *(self.form.terms(_column(stacks, c), cache) for c in columns), strict=True
+        ):
+            rows = torch.stack([term.coordinates for term in terms], 1)
+            covariance[terms[0].samples].baddbmm_(rows * terms[0].weights[0, ..., None, :], rows.mT)
+
+
+def _column(stacks: Stacks, column: int) -> Gradients:
+    return {name: stack.column(column) for name, stack in stacks.items()}
+
+
+def _with_share(stack: Stack, parts: int) -> Stack:
+    return replace(
+        stack, workspace=replace(stack.workspace, memory=stack.workspace.memory // parts)
+    )
+
+
+def _zeros(
+    objective: Objective, plan: Plan, micro_batch: MicroBatch, k: int, covariance: bool
+) -> Moments:
+    """The mean of a micro-batch, with variances to add to."""
+    samples, count, like = micro_batch.samples, column_count(micro_batch), plan.like
+    total = max(objective.data.expected_samples() or 0, micro_batch.offset + samples)
+    require_fit(
+        f"A prediction for {total:,} samples of {count:,} outputs",
+        total * count * (1 + k + count * covariance) * like.element_size(),
+        "Predict fewer samples at a time, choose `outputs`, or do without the covariance.",
+        budget=plan.memory,
+    )
+    pairs = like.new_zeros(samples, count, count) if covariance else None
+    return Moments(
+        micro_batch.loss.output.detach().to(like), like.new_zeros(samples, count, k), pairs
+    )
+
+
+def exact(objective: Objective, inverse: Inverse, covariance: bool) -> list[Moments]:
+    """One backward pass for each output of an objective from `outputs_only`."""
+    plan, found = Plan.of(objective, "predict", ordered=True), list[Moments]()
+    units = PacedUnits(objective, _ADVICE)
+
+    def visit(capture: Capture) -> None:
+        micro_batch = capture.micro_batch
+        found.append(own := _zeros(objective, plan, micro_batch, inverse.count, covariance))
+        count = own.variance.shape[1]
+        if not (covariance or inverse.vectors):
+            cache: Cache = {}
+            for column, unit in enumerate(units(micro_batch, range(count))):
+                add = partial(inverse.add_variances, own.variance[:, column], cache)
+                capture.backward(unit, plan.parameters, (), add)
+            return
+        step = count if covariance else _STACKED_COLUMNS
+        for first in range(0, count, step):
+            columns, start = range(first, min(first + step, count)), 0
+            pieces = Stacker(capture, len(columns)).pieces(partial(units, micro_batch, columns))
+            for samples, stacks in pieces:
+                rows, start = slice(start, start + samples), start + samples
+                pairs = None if own.covariance is None else own.covariance[rows]
+                inverse.add_stacked(stacks, own.variance[rows, first : columns.stop], pairs)
+                del stacks  # They must be gone before the next are made.
+
+    visit_graphs(objective, plan, visit)
+    return list(map(_finished, found))
+
+
+def _finished(moments: Moments) -> Moments:
+    mean, variance, covariance = moments
+    if covariance is not None:
+        covariance = (covariance + covariance.mT) / 2
+        variance = covariance.diagonal(dim1=1, dim2=2).clamp_(min=0)[..., None].clone()
+    if not bool(variance.isfinite().all()):
+        raise CamberError(
+            "A variance is not finite, although the output is. Some operation has no finite "
+            "derivative here (a root or a norm at zero), or overflows."
+        )
+    return Moments(mean, variance.clamp_(min=0), covariance)
+
+
+def drawn(
+    objective: Objective, structure: Structure, dampings: Dampings, draws: int, covariance: bool
+) -> list[Moments]:
+    """An unbiased estimate, from one product with the Jacobian for each draw of the parameters."""
+    plan, found = Plan.of(objective, "predict", ordered=True), list[Moments]()
+
+    def work(data: Iterable[MicroBatch]) -> Sums:
+        found.extend(_zeros(objective, plan, micro_batch, 1, covariance) for micro_batch in data)
+        return {}
+
+    with recording_gradients():
+        Passes(objective, plan).run(work)
+    jacobian, sizes = Jacobian(objective), [own.mean.numel() for own in found]
+    step = max(plan.memory // (8 * sum(jacobian.shape) * plan.like.element_size()), 1)
+    for first in range(0, draws, step):
+        seeds = [mix_seed(plan.seed, number) for number in range(first, min(first + step, draws))]
+        shifts = jacobian @ torch.stack(list(_flat_draws(structure, dampings, seeds)), 1)
+        for own, part in zip(found, shifts.split(sizes), strict=True):
+            part = part.reshape(*own.variance.shape[:2], -1)
+            own.variance.add_(part.square().sum(2, keepdim=True), alpha=1 / draws)
+            if own.covariance is not None:
+                own.covariance.baddbmm_(part, part.mT, alpha=1 / draws)
+    return list(map(_finished, found))
+
+
+def _flat_draws(structure: Structure, dampings: Dampings, seeds: list[int]) -> Iterator[Tensor]:
+    """Each has its own seed, so that the result does not depend on how many fit at once."""
+    for seed in seeds:
+        yield torch.cat([x.flatten() for x in structure.draws(dampings, 1, seed).values()])
