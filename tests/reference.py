@@ -41,6 +41,11 @@ def flat(result, leading=0):
     return torch.cat([t.reshape(*t.shape[:leading], -1) for t in result.values()], -1)
 
 
+def by_products(operator):
+    """The matrix from the operator's products, which `to_dense` may not use."""
+    return operator @ torch.eye(operator.shape[1], dtype=operator.dtype)
+
+
 def assert_near(actual, expected, tolerance=1e-9):
     assert actual.shape == expected.shape
     assert (actual.double() - expected.double()).norm() <= tolerance * expected.double().norm()

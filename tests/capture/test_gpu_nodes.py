@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import camber
 from tests.capture.gpu_kernels import aten, on_the_cpu
-from tests.reference import Net, Problem, assert_near, flat
+from tests.reference import Net, Problem, assert_near, by_products, flat
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -79,7 +79,7 @@ def compare(problem, reference):
     assert_near(flat(rows, 1), reference.sample_gradients)
     assert_near(flat(ggn), reference.ggn.diagonal())
     assert_near(flat(hessian), reference.hessian.diagonal(), 1e-6)
-    assert_near(camber.GGN(objective).to_dense(), reference.ggn)
+    assert_near(by_products(camber.GGN(objective)), reference.ggn)
     assert_near(camber.Hessian(objective).to_dense(), reference.hessian, 1e-6)
 
 

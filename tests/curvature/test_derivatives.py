@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.cpp_extension import load_inline
 
 import camber
-from tests.reference import Net, Problem, assert_near, classification, flat, mlp
+from tests.reference import Net, Problem, assert_near, by_products, classification, flat, mlp
 
 CROSS_ENTROPY = nn.CrossEntropyLoss()
 NORMS = {
@@ -105,7 +105,7 @@ def test_products(name):
     problem = Problem(MODELS[name]().double(), CROSS_ENTROPY, classification())
     objective, gradients = problem.objective(), problem.sample_gradients
     assert_near(camber.Hessian(objective).to_dense(), problem.hessian, 1e-6)
-    assert_near(camber.GGN(objective).to_dense(), problem.ggn)
+    assert_near(by_products(camber.GGN(objective)), problem.ggn)
     assert_near(camber.EmpiricalFisher(objective).to_dense(), gradients.T @ gradients / 7)
 
 
@@ -289,6 +289,6 @@ def test_a_cpp_function_that_saves_its_slope_has_no_hessian(tmp_path, monkeypatc
     load_inline("opaque_tanh", OPAQUE_TANH, build_directory=str(tmp_path), **options)
     model = mlp(lambda: Net(lambda _, x: torch.ops.camber_tests.opaque_tanh(x)))
     problem = Problem(model, CROSS_ENTROPY, classification())
-    assert_near(camber.GGN(problem.objective()).to_dense(), problem.ggn)
+    assert_near(by_products(camber.GGN(problem.objective())), problem.ggn)
     with pytest.raises(camber.CamberError, match="OpaqueTanh"):
         camber.Hessian(problem.objective()).to_dense()

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import camber
-from tests.reference import Problem, assert_near, classification, cut, flat, mlp
+from tests.reference import Problem, assert_near, by_products, classification, cut, flat, mlp
 
 LOSS = nn.CrossEntropyLoss()
 
@@ -170,7 +170,7 @@ def test_forward_returns_the_loss(problem, terms):
         flat(camber.collect(objective, camber.DiagHessian())), problem.hessian.diagonal(), 1e-6
     )
     if terms == "mean":
-        assert_near(camber.GGN(objective).to_dense(), problem.ggn)
+        assert_near(by_products(camber.GGN(objective)), problem.ggn)
     else:
         with pytest.raises(camber.CamberError, match="loss=None"):
             camber.GGN(objective).to_dense()
@@ -201,7 +201,7 @@ def test_several_outputs(problem):
         lambda model, batch: (torch.cat([model(x), model(x)[:, :1].sin()], 1), y),
     )
     objective = camber.Objective(problem.model, loss, cut(problem.batch, 60, 6), forward=forward)
-    assert_near(camber.GGN(objective).to_dense(), joined.ggn)
+    assert_near(by_products(camber.GGN(objective)), joined.ggn)
     assert_near(flat(camber.collect(objective, camber.DiagGGN())), joined.ggn.diagonal())
 
 

@@ -6,13 +6,13 @@ from torch import nn
 from torch.nn import functional as F
 
 import camber
-from tests.reference import Net, Problem, assert_near, classification, cut, flat, mlp
+from tests.reference import Net, Problem, assert_near, by_products, classification, cut, flat, mlp
 
 
 def assert_curvature(problem, tolerance=1e-8):
     objective = problem.objective()
     assert_near(flat(camber.collect(objective, camber.Gradient())), problem.gradient())
-    assert_near(camber.GGN(objective).to_dense(), problem.ggn, tolerance)
+    assert_near(by_products(camber.GGN(objective)), problem.ggn, tolerance)
     diagonal = flat(camber.collect(objective, camber.DiagGGN()))
     assert_near(diagonal, problem.ggn.diagonal(), tolerance)
 
@@ -43,7 +43,7 @@ def test_a_target_that_the_model_computes_counts_as_an_output():
 
     problem = Problem(nn.Linear(4, 3).double(), nn.MSELoss(), classification(), forward)
     # The model is linear, so its GGN is its Hessian.
-    assert_near(camber.GGN(problem.objective()).to_dense(), problem.hessian, 1e-6)
+    assert_near(by_products(camber.GGN(problem.objective())), problem.hessian, 1e-6)
 
 
 @pytest.mark.parametrize("function", [F.l1_loss, F.mse_loss, F.huber_loss])
@@ -77,7 +77,7 @@ def test_a_parameter_that_only_the_loss_reads():
     model = Net(lambda s, x: s.mean(x), mean=nn.Linear(4, 1), log_std=torch.zeros(1)).double()
     problem = Problem(model, loss, (torch.randn(9, 4).double(), torch.randn(9, 1).double()))
     # The model is linear, so its GGN is its Hessian.
-    assert_near(camber.GGN(problem.objective()).to_dense(), problem.hessian, 1e-6)
+    assert_near(by_products(camber.GGN(problem.objective())), problem.hessian, 1e-6)
     for quantity in (camber.DiagGGN(), camber.KFLR(), camber.SqrtGGN()):
         with pytest.raises(camber.CamberError, match="loss"):
             camber.collect(problem.objective(), quantity)

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import camber
-from tests.reference import Net, Problem, assert_near, classification, flat, mlp
+from tests.reference import Net, Problem, assert_near, by_products, classification, flat, mlp
 
 
 def normalised(dropout=0.0):
@@ -45,7 +45,7 @@ def test_never_cut_and_refused_per_sample(name):
     problem = Problem(*COUPLED[name](), classification(64))
     objective = problem.objective(micro_batch=16)
     assert_near(camber.Hessian(objective).to_dense(), problem.hessian, 1e-6)
-    assert_near(camber.GGN(objective).to_dense(), problem.ggn)
+    assert_near(by_products(camber.GGN(objective)), problem.ggn)
     assert_near(
         flat(camber.collect(objective, camber.DiagHessian())), problem.hessian.diagonal(), 1e-6
     )
@@ -116,7 +116,7 @@ def test_output_rows_that_are_not_in_sample_order(rows):
     problem = Problem(
         mlp(), nn.CrossEntropyLoss(), (torch.randn(4, 4, 4).double(), target), forward
     )
-    assert_near(camber.GGN(problem.objective(micro_batch=2)).to_dense(), problem.ggn)
+    assert_near(by_products(camber.GGN(problem.objective(micro_batch=2))), problem.ggn)
     with pytest.raises(camber.CamberError, match="sample order"):
         camber.collect(problem.objective(), camber.SampleGradients())
 

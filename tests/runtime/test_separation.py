@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import camber
-from tests.reference import Net, Problem, assert_near, classification, flat, mlp
+from tests.reference import Net, Problem, assert_near, by_products, classification, flat, mlp
 
 CROSS_ENTROPY = nn.CrossEntropyLoss()
 
@@ -211,4 +211,4 @@ def test_a_forward_that_closes_over_an_unassigned_variable():
         return lambda model, batch: (model(batch[0]) * (scale if is_scaled else 1), batch[1])
 
     problem = Problem(mlp(), CROSS_ENTROPY, classification(), forward=build(False))
-    assert_near(camber.GGN(problem.objective()).to_dense(), problem.ggn)
+    assert_near(by_products(camber.GGN(problem.objective())), problem.ggn)
