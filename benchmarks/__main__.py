@@ -6,16 +6,20 @@ import warnings
 
 import torch
 
+from benchmarks import real_workloads
 from benchmarks.workloads import BUILDERS
 
-PARTS = ("peers", "scaling", "spectra", "ranks", "jax_peers")
+PARTS = ("real", "peers", "influence", "laplace", "scaling", "spectra", "ranks", "jax_peers")
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--workloads", nargs="+", choices=list(BUILDERS), default=list(BUILDERS))
-    parser.add_argument("--device", default="cpu", help="for the parts peers and scaling")
+    real = list(real_workloads.BUILDERS)
+    parser.add_argument("--models", nargs="+", choices=real, default=real, help="for the part real")
+    parser.add_argument("--compile", action="store_true", help="add a compiled peer to that part")
+    parser.add_argument("--device", default="cpu", help="for the parts real, peers and scaling")
     parser.add_argument("--scale", type=int, default=1, help="times the batch, for the part peers")
     parser.add_argument("--chart", help="a file to draw the comparison with the peers in")
     options = parser.parse_args()
