@@ -235,7 +235,10 @@ def main(options):
                 contenders = {"gradient": gradient, "camber": partial(ours, row), **others}
                 contenders |= {"plain": double_backward} if row == HESSIAN else {}
                 turns = [
-                    {key: stream_seconds(c, stream, options.device) for key, c in contenders.items()}
+                    {
+                        key: stream_seconds(c, stream, options.device)
+                        for key, c in contenders.items()
+                    }
                     for _ in range(1 if name == "smollm2" else 2)
                 ]
                 best = {key: min(turn[key] for turn in turns) for key in contenders}

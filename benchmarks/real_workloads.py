@@ -78,7 +78,9 @@ def vit():
         num_attention_heads=3,
         num_labels=10,
     )
-    return transformers.ViTForImageClassification(config), [_images(n, 64) for n in (16, 13, 18, 15)]
+    return transformers.ViTForImageClassification(config), [
+        _images(n, 64) for n in (16, 13, 18, 15)
+    ]
 
 
 def smollm2():
@@ -89,7 +91,6 @@ def smollm2():
 
 
 def private_cnn():
-
 
     class Classifier(nn.Sequential):
         def forward(self, pixel_values, labels=None):

@@ -45,12 +45,14 @@ def uses_batch_statistics(module: nn.Module) -> bool:
 
 def sharding_of(model: nn.Module) -> str | None:
     """The name of what has spread the model's parameters over ranks, if anything has."""
+    modules = list(model.modules())
     for (home, name), label in _WRAPPERS.items():
-        wrapper = getattr(sys.modules.get(home), name, None)
-        if wrapper is not None and any(isinstance(module, wrapper) for module in model.modules()):
+        wrapper = getattr(sys.modules.get(home), name, ())
+        if any(issubclass(kind, wrapper) for kind in set(map(type, modules))):
             return label
+    kinds = {type(x) for module in modules for x in own_parameters(module).values()}
     distributed = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
-    if any(isinstance(parameter, distributed) for parameter in model.parameters()):
+    if any(issubclass(kind, distributed) for kind in kinds):
         return "tensor parallelism (DTensor)"
     return None
 

@@ -11,12 +11,15 @@ from camber.autograd.vjp import gradients as gradients_of
 from camber.base import quantities
 from camber.base.errors import InvalidArgument
 from camber.capture.capture import Capture, Gradients
+from camber.per_sample.factored import Dense
 from camber.per_sample.gradient import NORMS, SQUARES, SUM, SampleGradient
 from camber.quantities.job import Job
 from camber.quantities.reducer import Column, Reducer, SampleStore, SumOverRanks, reduces
 from camber.quantities.sources import LossGradient
 from camber.runtime.micro_batch import MicroBatch
 from camber.runtime.ranks import Counts
+
+_MOST_FORMED = 2**26  # The bytes of one parameter's per-sample gradients that clipping may hold.
 
 
 @reduces(quantities.SampleGradients)
@@ -88,6 +91,13 @@ def _held_bytes(gradients: Gradients) -> int:
     return sum(2 * use.cotangents.nbytes for use in uses if use.role is not None)
 
 
+def _formed(gradient: SampleGradient) -> SampleGradient:
+    """The same gradients as (N, P) numbers, in the layout in which their use makes them."""
+    use = gradient.whole
+    rows = torch.cat([use.materialize(chunk) for chunk in gradient.chunks()])
+    return SampleGradient(gradient.shape, [Dense(use.view, use.workspace, rows)], len(rows))
+
+
 @reduces(quantities.ClippedGradient)
 class ClippingReducer(Reducer):
     """Clipping needs the scale of the ℓₙ, which is known only at the end of a pass.
@@ -98,7 +108,7 @@ class ClippingReducer(Reducer):
     fit. Beyond that, a second backward pass weighs the samples at the output (Li et al. 2022).
     """
 
-    source, wanted = LossGradient(), frozenset({NORMS})
+    source = LossGradient()
     _scale: float | None = None
     _is_settled = False
 
@@ -111,12 +121,18 @@ class ClippingReducer(Reducer):
         return self.job.parameters
 
     def update(self, micro_batch: MicroBatch, gradients: Gradients, column: Column) -> None:
-        self._norms += [gradient.norms() for gradient in gradients.values()]
-        self._room -= _held_bytes(gradients)
-        if self._room >= 0:
-            self._held |= gradients
-        else:
-            self._left_out += gradients
+        for name, gradient in gradients.items():
+            norms, size = gradient.whole.norms(), _held_bytes({name: gradient})
+            formed = gradient.samples * math.prod(gradient.shape) * self.job.like.element_size()
+            if norms is None and formed <= min(self._room, _MOST_FORMED):
+                # The norms need the gradients themselves, which then give the sum cheaply too.
+                gradient, size = _formed(gradient), formed
+            self._norms.append(gradient.norms() if norms is None else norms)
+            self._room -= size
+            if self._room >= 0:
+                self._held[name] = gradient
+            else:
+                self._left_out.append(name)
 
     def end(self, micro_batch: MicroBatch) -> None:
         loss, held, self._held = micro_batch.loss, self._held, {}

@@ -17,6 +17,7 @@ from camber.autograd.dispatch import Call, Observer, observing
 from camber.autograd.eager import Checkpoint, eager
 from camber.autograd.graph import Graph, is_custom, walk
 from camber.autograd.hooks import LinearityMonitor, secure
+from camber.autograd.modules import own_parameters
 from camber.autograd.overrides import Overrides, Overriding
 from camber.autograd.second_order import recording_gradients, repair
 from camber.base.autocast import without_autocast
@@ -116,7 +117,8 @@ class Runner:
         self._generators = [value for value in captured if type(value) in OWN_GENERATORS]
         self._model, self._chosen, self._autocast = roots[0], chosen, autocast
         self.modules = list({id(m): m for root in roots for m in root.modules()}.values())
-        self._parameters = list({id(p): p for root in roots for p in root.parameters()}.values())
+        held = (p for module in self.modules for p in own_parameters(module).values())
+        self._parameters = list({id(p): p for p in held if p is not None}.values())
         self.devices = list({p.device: None for p in self._parameters}) or [torch.device("cpu")]
         self.linearity, self._takes_derivatives = LinearityMonitor(), runs_once
         used = GENERATORS if runs_once else _last_drawn.get(self._model, ())
