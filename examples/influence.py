@@ -39,7 +39,9 @@ def main(argv=None):
     if arguments.plot:
         rows = torch.cat([asked[0], x[helpful, 0], x[harmful, 0]], 1)
         with figure(arguments.plot) as (axes,):
-            axes.imshow(rows.transpose(1, 2).flatten(2).flatten(0, 1).numpy(force=True), cmap="Greys")
+            axes.imshow(
+                rows.transpose(1, 2).flatten(2).flatten(0, 1).numpy(force=True), cmap="Greys"
+            )
             axes.set_xticks([14, 98, 238], ["Query", "Most helpful", "Most harmful"])
             axes.vlines([27.5, 167.5], -0.5, 139.5)
             axes.set_yticks([])

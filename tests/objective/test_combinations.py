@@ -51,7 +51,25 @@ def summed(z, u, y, v):
     return F.cross_entropy(z, y, reduction="sum") + F.mse_loss(u, v, reduction="sum") / 4
 
 
+def masked(z, u, y, v):
+    terms = F.cross_entropy(z, y.clamp(min=0), reduction="none")
+    return (terms * (y >= 0)).sum() / (y >= 0).sum()
+
+
+def weighted(z, u, y, v):
+    """Each entry has a weight of its own, and some are negative."""
+    return (F.smooth_l1_loss(u, v, reduction="none", beta=0.7) * v.flip(1)).sum()
+
+
 COMBINATIONS = {
+    "masked by hand": masked,
+    "picked by hand": lambda z, u, y, v: F.mse_loss(u, v, reduction="none")[y >= 0].mean(),
+    "weighted by hand": weighted,
+    "sum over the targets": lambda z, u, y, v: (
+        F.cross_entropy(z, y, reduction="sum") / (y >= 0).sum()
+    ),
+    "target first": lambda z, u, y, v: F.mse_loss(v, u),
+    "robust": lambda z, u, y, v: F.cross_entropy(z, y) + F.huber_loss(u, v) + F.l1_loss(u, v),
     "plain": plain,
     "in place": in_place,
     "summed": summed,
@@ -91,7 +109,7 @@ def test_it_is_weighted_as_one_batch(name, sizes):
     objective = camber.Objective(model, data=cut(batch, *sizes))
     gradient, _ = assert_like_one_batch(model, batch, objective)
     each = flat(camber.collect(objective, camber.SampleGradients()), 1)
-    is_sum = name in ("summed", "mean times the size")
+    is_sum = name in ("summed", "mean times the size", "weighted by hand")
     assert_near(each.sum(0) if is_sum else each.mean(0), gradient)
 
 
@@ -116,6 +134,19 @@ def test_the_data_may_be_read_once_or_shuffled(kind):
     assert_like_one_batch(model, batch, objective)
 
 
+def test_a_mean_that_is_masked_by_hand_equals_one_that_ignores_targets():
+    model, batch, results = Heads(masked), data(), []
+    for model.combine in (masked, lambda z, u, y, v: F.cross_entropy(z, y)):
+        objective = camber.Objective(model, data=cut(batch, 3, 5))
+        each, losses, kflr = camber.collect(
+            objective, camber.SampleGradients(), camber.SampleLosses(), camber.KFLR()
+        )
+        fisher = camber.EmpiricalFisher(objective, per="term")
+        results.append([flat(each, 1), losses, kflr.to_dense(), fisher.to_dense()])
+    for found, expected in zip(*results, strict=True):
+        assert_near(found, expected)
+
+
 def test_a_head_without_chosen_parameters_keeps_its_weight():
     model, batch = Heads(plain), data()
     objective = camber.Objective(model, data=cut(batch, 3, 5), params=model.number)
@@ -124,8 +155,9 @@ def test_a_head_without_chosen_parameters_keeps_its_weight():
     assert_near(flat(gradient), slope(model(*batch), model.number))
 
 
-def test_draws_of_all_terms_share_a_column_and_are_unbiased():
-    model, batch = Heads(plain), data()
+@pytest.mark.parametrize("combine", [plain, masked])
+def test_draws_of_all_terms_share_a_column_and_are_unbiased(combine):
+    model, batch = Heads(combine), data()
     objective = camber.Objective(model, data=cut(batch, 3, 5), seed=0)
     assert len(camber.collect(objective, camber.SqrtGGN(samples=2))["body.bias"]) == 2
     found, exact = camber.collect(objective, camber.DiagGGN(samples=500), camber.DiagGGN())
@@ -156,6 +188,14 @@ def test_any_other_loss_has_a_hessian_and_no_ggn(combine):
     assert_near(flat(camber.collect(objective, camber.Gradient())), gradient)
     with pytest.raises(camber.CamberError, match="linear combination"):
         camber.GGN(objective) @ gradient
+
+
+def test_weights_that_depend_on_the_parameters_are_no_mask():
+    model = Heads(lambda z, u, y, v: (F.mse_loss(u, v, reduction="none") * z[:, :2].exp()).mean())
+    batch = data()
+    objective = camber.Objective(model, data=cut(batch, 3, 5))
+    assert_near(camber.collect(objective, camber.Loss()), model(*batch).detach())
+    assert_near(flat(camber.collect(objective, camber.Gradient())), slope(model(*batch), model))
 
 
 def test_terms_that_change_between_batches_are_refused():

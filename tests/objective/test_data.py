@@ -155,10 +155,12 @@ def test_reduction_is_inferred(problem, reduce, sizes):
     assert_is_the_hessian(camber.Hessian(problem.objective(*sizes, micro_batch=16)), problem)
 
 
-@pytest.mark.parametrize("terms", ["none", "mean", "hand-made"])
+@pytest.mark.parametrize("terms", ["none", "mean", "averaged", "hand-made"])
 def test_forward_returns_the_loss(problem, terms):
     def forward(model, batch):
         if terms == "hand-made":
+            return -model(batch[0]).log_softmax(1).gather(1, batch[1][:, None]).mean()
+        if terms == "averaged":
             return F.cross_entropy(model(batch[0]), batch[1], reduction="none").mean()
         return F.cross_entropy(model(batch[0]), batch[1], reduction=terms)
 
@@ -169,7 +171,7 @@ def test_forward_returns_the_loss(problem, terms):
     assert_near(
         flat(camber.collect(objective, camber.DiagHessian())), problem.hessian.diagonal(), 1e-6
     )
-    if terms == "mean":
+    if terms in ("mean", "averaged"):
         assert_near(by_products(camber.GGN(objective)), problem.ggn)
     else:
         with pytest.raises(camber.CamberError, match="loss=None"):

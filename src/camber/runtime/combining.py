@@ -32,9 +32,9 @@ class NeedsCounts(Exception):
 
 def _form(loss: BatchLoss | None) -> _Form | None:
     """The coefficient and the reduction of each term."""
-    if not isinstance(loss, Combination):
+    if not isinstance(loss, Combination) or not (coefficients := loss.form.coefficients):
         return None
-    return tuple(zip(loss.form.coefficients, (x.reduction for x in loss.losses), strict=True))
+    return tuple(zip(coefficients, (x.reduction for x in loss.losses), strict=True))
 
 
 def _needs_counts(form: _Form) -> bool:
@@ -99,14 +99,13 @@ class Combining:
         # A router's term depends on the batching anyway. Any other rest must be shown to add up.
         if loss.form.rest is not None and not self.evaluator.losses.has_router:
             return
-        entries = []
-        for copies in (2, 3):
-            probe = self._probe(samples, copies)
-            if not isinstance(probe, Combination) or _form(probe) != _form(loss):
-                return
-            entries.append([known.output.numel() / copies for known in probe.losses])
-        self._mixes_rows = entries[0] != entries[1]
-        self._form = None if self._mixes_rows else _form(loss)
+        found = (self._probe(samples, copies) for copies in (2, 3))
+        if len(probes := [probe for probe in found if isinstance(probe, Combination)]) < 2:
+            return
+        two, three = ([known.output.numel() for known in probe.losses] for probe in probes)
+        self._mixes_rows = [3 * entries for entries in two] != [2 * entries for entries in three]
+        if not self._mixes_rows and all(_form(probe) == _form(loss) for probe in probes):
+            self._form = _form(loss)
 
     def _checked(self, loss: BatchLoss) -> Combination:
         is_alike = isinstance(loss, Combination) and _form(loss) == self._form

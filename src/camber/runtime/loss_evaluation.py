@@ -71,6 +71,7 @@ class LossEvaluator:
         is_approximate = self.objective.coupled == "approximate"
         if form.rest is not None and not (self.has_router or is_approximate):
             return given
+        given.hint = form.divisor() if given.hint is None else given.hint
         return Combination(form, given, splits_rest=is_approximate)
 
     def _has_closed_form(self, call: LossCall, changes: Changes) -> bool:

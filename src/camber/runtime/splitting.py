@@ -172,7 +172,7 @@ class Splitter:
         form = loss.form if isinstance(loss, Combination) else None
         constants = frozenset([*trace.constants, repr(form and form.coefficients)])
         is_scalar = is_given and loss.output.ndim == 0 and not loss.is_weighed
-        if is_scalar or (form and form.rest is not None):
+        if is_scalar or (form and (form.rest is not None or not form.coefficients)):
             obstacle = "its loss is a scalar that camber cannot take apart"
         elif loss.bypass and forward.run.changes.containers:
             obstacle = "its loss may read what the forward pass has stored"

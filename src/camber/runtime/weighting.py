@@ -159,7 +159,8 @@ class Weighting:
         """
         loss, samples = _checked(micro_batch), micro_batch.samples
         # On a batch that is alone, a mean and a sum differ only in results that need an output.
-        is_moot = is_alone and loss is micro_batch.loss
+        is_step = self.objective.is_training_step and not self.evaluator.plan.per_sample
+        is_moot = is_alone and (loss is micro_batch.loss or is_step or self.objective.reduction)
         if isinstance(loss, GivenLoss) and (loss.output.ndim or is_moot or self.trusted):
             return True
         # A loss of zero, as a hinge gives, would fit any scheme.
@@ -290,6 +291,8 @@ class Weighting:
 
     def _total(self, function: _Function, part: _Part, scheme: _Scheme) -> tuple[Tensor, float]:
         value, hint = function.evaluate(part.arguments)
+        if scheme.hinted and hint is None:
+            raise CamberError("The means in the loss divide by different counts on a part.")
         weight = self._weight(part, scheme, hint)
         if not weight:
             return value.new_zeros(()), weight

@@ -232,7 +232,7 @@ class KnownLoss(BlockLoss):
     """
 
     def __init__(self, output: Tensor, values: Tensor, weight: float, terms: float) -> None:
-        self.output, self.values, self.total = output, values.detach(), values.sum()
+        self.output, self.values, self.total = output, values, values.sum()
         self.weight, self.terms = weight, terms
 
     @staticmethod
@@ -245,7 +245,7 @@ class KnownLoss(BlockLoss):
         return torch.zeros_like(self.output) if found is None else found
 
     def sample_totals(self) -> Tensor:
-        return self.sum_by_sample(self.values)
+        return self.sum_by_sample(self.values.detach())
 
 
 def folded_owner(output: Tensor, samples: int) -> Tensor | None:

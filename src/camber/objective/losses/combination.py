@@ -1,6 +1,6 @@
 """A model's own loss that is a linear combination of known losses, as with several heads."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,24 +16,46 @@ from camber.autograd.graph import (
     walk,
 )
 from camber.autograd.hooks import has_node_hook, has_tensor_hook
+from camber.autograd.tensors import widened
 from camber.autograd.vjp import gradients
 from camber.base.errors import CamberError
-from camber.objective.losses.base import KnownLoss, folded_owner
+from camber.objective.losses.base import (
+    Factors,
+    KnownLoss,
+    SignedCotangent,
+    folded_owner,
+    signed_roots,
+)
 from camber.objective.losses.elementwise import ElementwiseLoss
 from camber.objective.losses.given import GivenLoss
 from camber.objective.losses.recognition import LossCall
 from camber.objective.losses.weighted_sum import Term, WeightedSum
 
-_ARITHMETIC = REARRANGEMENTS | set("Add Cat Div Dot Mean Mul Neg Rsub Stack Sub Sum".split())
+_ARITHMETIC = REARRANGEMENTS.union(
+    "Add Cat Div Dot Index MaskedFill MaskedSelect Mean Mul Neg Rsub Stack Sub Sum Where".split()
+)
 _REST = "the loss has a term that no known loss gave, such as a router's auxiliary loss"
 
 
 class LinearForm(NamedTuple):
-    """A value as Σ coefficient · call, plus a `rest` if there is one."""
+    """A value as Σ slope · call, plus a `rest` if there is one.
+
+    A call with `reduction="none"` has a slope for each of its terms.
+    """
 
     calls: list[LossCall]
-    coefficients: tuple[float, ...]
+    slopes: list[Tensor]
     rest: Tensor | None
+
+    @property
+    def coefficients(self) -> tuple[float, ...] | None:
+        """The slopes, if each call has just one."""
+        return None if any(x.ndim for x in self.slopes) else tuple(map(float, self.slopes))
+
+    def divisor(self) -> float:
+        """If the first call's terms are averaged by hand, a fixed multiple of their number."""
+        largest = float(self.slopes[0].abs().max())
+        return 1 / largest if largest > 0 else 0  # A mean over nothing gives NaN.
 
 
 def linear_form(value: Tensor, calls: Sequence[LossCall], *, has_hooks: bool) -> LinearForm | None:
@@ -50,14 +72,14 @@ def linear_form(value: Tensor, calls: Sequence[LossCall], *, has_hooks: bool) ->
     if any(slope.requires_grad for slope in slopes):  # A product of losses, or a learned weight.
         return None
     terms = torch.stack(
-        [(c * call.anchor).to(value) for c, call in zip(slopes, calls, strict=True)]
+        [(c * call.anchor).sum().to(value) for c, call in zip(slopes, calls, strict=True)]
     )
     rest, inside = value - terms.sum(), tail | anchors | {None}
     # A rest without a graph changes the value alone, so it may be left out if it is only rounding.
     noise = 4 * len(tail) * torch.finfo(coarsest_dtype(tail)).eps * terms.detach().abs().sum()
     has_graph = any(source not in inside for node in tail for source, _ in graph[node])
     has_rest = has_graph or bool(rest.detach().abs() > noise)
-    return LinearForm(calls, tuple(map(float, slopes)), rest if has_rest else None)
+    return LinearForm(calls, slopes, rest if has_rest else None)
 
 
 class _Share(ElementwiseLoss):
@@ -70,6 +92,49 @@ class _Share(ElementwiseLoss):
 
     def second_derivative(self, output: Tensor) -> Tensor:
         return output.new_zeros(())
+
+
+class _Weighted(KnownLoss):
+    """A known loss whose terms are multiplied by constants, such as a mask."""
+
+    def __init__(self, loss: KnownLoss, weights: Tensor) -> None:
+        values = torch.where(weights == 0, 0, weights * loss.values)
+        super().__init__(loss.output, values, 1, float(weights.count_nonzero()))
+        self.samples, self.owner, self.reduction, self._loss = loss.samples, loss.owner, "sum", loss
+        is_by_class = weights.ndim < loss.output.ndim
+        self._weights = widened(weights[:, None] if is_by_class else weights)
+
+    accepts = staticmethod(ElementwiseLoss.accepts)
+
+    def gradient(self) -> Tensor:
+        return self._weights * self._loss.gradient()
+
+    def hessian_times(self, tangent: Tensor) -> Tensor:
+        return self._weights * self._loss.hessian_times(tangent)
+
+    def factors(self) -> Factors:
+        return (
+            (scale * self._weights.reshape(scale.shape), f) for scale, f in self._loss.factors()
+        )
+
+    def rank(self) -> int:
+        return self._loss.rank()
+
+    def curved(self) -> Tensor:
+        return self._loss.curved() & (self._weights.reshape(len(self.output), -1) != 0)
+
+    def as_output(self, blocks: Tensor) -> Tensor:
+        return self._loss.as_output(blocks)
+
+    def sampled_sqrt_hessian(
+        self, count: int, generator: torch.Generator
+    ) -> Iterator[SignedCotangent]:
+        roots = list(signed_roots(self._weights))
+        for sign, column in self._loss.sampled_sqrt_hessian(count, generator):
+            yield from ((sign * own, column * root) for own, root in roots)
+
+    def sum_by_term(self, entries: Tensor) -> Tensor:
+        return self._loss.sum_by_term(entries)
 
 
 class Combination(WeightedSum):
@@ -86,8 +151,10 @@ class Combination(WeightedSum):
     """
 
     def __init__(self, form: LinearForm, value: GivenLoss, *, splits_rest: bool) -> None:
-        self.form, self.as_function, self._value = form, value, value.value
-        self.losses: list[KnownLoss] = [call.loss for call in form.calls]
+        self.form, self.as_function = form, value
+        pairs = list(zip(form.calls, form.slopes, strict=True))
+        self.losses = [_Weighted(call.loss, x) if x.ndim else call.loss for call, x in pairs]
+        self._coefficients = [1.0 if x.ndim else float(x) for x in form.slopes]
         parts = [Term(loss, 1) for loss in self.losses]
         is_split = form.rest is not None and splits_rest
         if form.rest is not None and is_split:
@@ -118,7 +185,7 @@ class Combination(WeightedSum):
         self.terms, counts = sum(loss.terms for loss in self.losses), self.counts
         scale = units[0] * counts[0] if units else weight if reduction == "mean" else 1
         units = units or [scale / (count or 1) for count in counts]
-        factors = [c * unit for c, unit in zip(self.form.coefficients, units, strict=True)]
+        factors = [c * unit for c, unit in zip(self._coefficients, units, strict=True)]
         for term, factor in zip(self.parts, [*factors, scale], strict=False):
             term.factor = factor
         totals = [term.factor * term.loss.total for term in self.parts]

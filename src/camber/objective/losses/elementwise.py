@@ -1,12 +1,15 @@
 """Losses with one term for each entry of the output: squared error and binary cross-entropy."""
 
 from abc import abstractmethod
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from camber.autograd.tensors import widened
+from camber.autograd.vjp import gradients
 from camber.objective.losses.base import Factors, KnownLoss
 from camber.objective.losses.links import follows_sigmoid, ratio
 
@@ -52,6 +55,22 @@ class SquaredError(ElementwiseLoss):
 
     def second_derivative(self, output: Tensor) -> Tensor:
         return output.new_full((), 2)
+
+
+class Regression(ElementwiseLoss):
+    """A `function` such as `F.huber_loss`, whose second derivative autograd gives."""
+
+    def __init__(
+        self, function: Callable[..., Tensor], input: Tensor, target: Tensor, **options: float
+    ) -> None:
+        self._terms = partial(function, target=widened(target), reduction="none", **options)
+        super().__init__(input, self._terms(widened(input)))
+
+    def second_derivative(self, output: Tensor) -> Tensor:
+        with torch.enable_grad():
+            leaf = output.detach().requires_grad_()
+            (slopes,) = gradients([self._terms(leaf).sum()], [leaf], create_graph=True)
+            return gradients([slopes.sum()], [leaf])[0]
 
 
 class BinaryCrossEntropyWithLogits(ElementwiseLoss):

@@ -14,9 +14,9 @@ from camber.objective.losses.base import BatchLoss, SignedCotangent, folded_owne
 def refuse_curvature() -> NoReturn:
     raise CamberError(
         "There is no output at which to split the GGN. With loss=None, the loss must be a linear "
-        "combination of cross-entropies and squared errors, and no loss may itself differentiate "
-        "the model. Have `forward` return (output, target), with any derivative in the output, and "
-        "pass the loss as `loss`. Or use the Hessian."
+        "combination of cross-entropies and regression losses from torch.nn, and no loss may "
+        "itself differentiate the model. Have `forward` return (output, target), with any "
+        "derivative in the output, and pass the loss as `loss`. Or use the Hessian."
     )
 
 
@@ -52,8 +52,9 @@ class GivenLoss(BatchLoss):
         if self.owner is None:
             raise CamberError(
                 "The loss is a scalar with no output before it, as it is no linear combination of "
-                "cross-entropies and squared errors. So nothing can be computed per sample. Have "
-                "`forward` return one value for each sample, or an output for `loss`."
+                "cross-entropies and regression losses from torch.nn. So nothing can be computed "
+                "per sample. Have `forward` return one value for each sample, or an output "
+                "for `loss`."
             )
         return self.owner
 

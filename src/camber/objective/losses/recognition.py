@@ -26,19 +26,15 @@ KNOWN: dict[Callable[..., Tensor], type[KnownLoss]] = {
     F.binary_cross_entropy: elementwise.BinaryCrossEntropy,
     F.binary_cross_entropy_with_logits: elementwise.BinaryCrossEntropyWithLogits,
 }
-_ELEMENTWISE = (
-    F.l1_loss,
-    F.smooth_l1_loss,
-    F.huber_loss,
-    F.soft_margin_loss,
-    F.poisson_nll_loss,
-    F.kl_div,
-)
+# As an objective's `loss` these are general ones. In a model they must show its output.
+_REGRESSIONS = (F.l1_loss, F.smooth_l1_loss, F.huber_loss)
+_ELEMENTWISE = (*_REGRESSIONS, F.soft_margin_loss, F.poisson_nll_loss, F.kl_div)
 _KEEPING_ORDER = frozenset({
     "__get__", "__len__", "size", "dim", "view", "reshape", "flatten", "squeeze", "unsqueeze",
     "contiguous", "to", "float", "double", "long",
 })  # fmt: skip
 _OPTIONS = {function: set(inspect.signature(cls).parameters) for function, cls in KNOWN.items()}
+_OPTIONS |= {function: {"beta", "delta"} for function in _REGRESSIONS}
 
 
 def is_bare(loss: Any) -> bool:
@@ -104,7 +100,8 @@ class Recorder(Overriding):
 
     def overrides(self) -> Overrides:
         """For recording the known losses alone, without entering it as a context."""
-        table: Overrides = {function: partial(self._call, function) for function in KNOWN}
+        functions = [*KNOWN, *(_REGRESSIONS if self._in_model else ())]
+        table: Overrides = {function: partial(self._call, function) for function in functions}
         return table | ({Tensor.__getitem__: self._pick} if self._in_model else {})
 
     def _pick(self, tensor: Tensor, index: Any) -> Tensor:
@@ -136,17 +133,29 @@ class Recorder(Overriding):
     ) -> Tensor:
         given = {name: value for name, value in options.items() if value is not None}
         reduction = given.pop("reduction", "mean")
-        understood = reduction in ("mean", "sum") and set(given) <= _OPTIONS[function]
+        is_symmetric = self._in_model and function in (F.mse_loss, *_REGRESSIONS)
+        if is_symmetric and target.requires_grad and not input.requires_grad:
+            input, target = target, input
+        is_unreduced = self._in_model and reduction == "none" and input.ndim > 0
+        understood = (is_unreduced or reduction in ("mean", "sum")) and set(given) <= _OPTIONS[
+            function
+        ]
         if understood and input.ndim == target.ndim == 0:  # A batch of one, after `squeeze()`.
             input, target = input[None], target[None]
-        if not (understood and KNOWN[function].accepts(input, target)):
+        if not (understood and KNOWN.get(function, elementwise.Regression).accepts(input, target)):
             if reduction == "mean" and not input.numel():  # A mask has left no row.
                 self._counts.add(0)
             return function(input, target, **options)
-        build: Callable[..., KnownLoss] = KNOWN[function]
+        build: Callable[..., KnownLoss] = KNOWN.get(function) or partial(
+            elementwise.Regression, function
+        )
         loss = build(input, target, **given)
         loss.reduction = reduction
-        value = loss.total / (loss.weight or 1) if reduction == "mean" else loss.total.clone()
+        if is_unreduced:
+            is_widened = torch.is_autocast_enabled(input.device.type)
+            value = loss.values.to(loss.values.dtype if is_widened else input.dtype, copy=True)
+        else:
+            value = loss.total / (loss.weight or 1) if reduction == "mean" else loss.total.clone()
         others = [item for item in (target, *given.values()) if isinstance(item, Tensor)]
         anchor = value
         if self._in_model:
@@ -160,7 +169,7 @@ class Recorder(Overriding):
     def source_of(self, value: Any) -> LossCall | None:
         """The call that returned `value`, unless its tensors were hooked or written to since."""
         found = next((call for call in self.calls if call.value is value), None)
-        if not found or not found.is_intact or any(versions([value])):
+        if not found or value.ndim or not found.is_intact or any(versions([value])):
             return None
         is_hooked = gradient_hooks(value) or (value.grad_fn and has_node_hook(value.grad_fn))
         return None if is_hooked else found
