@@ -143,3 +143,28 @@ def test_per_sample_results_with_a_routers_term_follow_coupled(balanced):
     assert_near(flat(each, 1).mean(0), balanced.gradient.detach())
     assert_near(losses.mean(), balanced.result.loss.detach())
     assert all(path.fast for path in camber.explain(objective).values())
+
+
+def test_a_term_that_the_user_adds_is_not_taken_for_a_routers(balanced):
+    def forward(model, batch):
+        result = model(**batch)
+        return result.loss + result.logits.cosh().mean()
+
+    with pytest.raises(camber.CamberError, match="linear combination"):
+        camber.GGN(balanced.objective(forward=forward)) @ direction(balanced)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "question_answering"])
+def test_with_checkpointing(name):
+    problem = zoo.make(zoo.PROBLEMS[name])
+    vector, each = direction(problem), problem.sample_gradients
+    problem.model.gradient_checkpointing_enable()
+    for module in problem.model.train().modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    objective = problem.objective(1, 3)
+    assert_near(camber.Hessian(objective) @ vector, problem.hessian_times(vector))
+    assert_near(camber.GGN(objective) @ vector, problem.ggn @ vector)
+    gradients, diagonal = camber.collect(objective, camber.SampleGradients(), camber.DiagGGN())
+    assert_near(flat(gradients, 1), each)
+    assert_near(flat(diagonal), problem.ggn.diagonal())

@@ -1,6 +1,7 @@
 """From the result of a forward pass to the `BatchLoss` that fits it."""
 
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -24,6 +25,7 @@ from camber.runtime.isolation.runner import Attempt, Runner, spare_from_hooks
 from camber.runtime.isolation.state import Changes, Tripwire
 from camber.runtime.plan import Plan
 
+_LIBRARIES = ("peft.", "torch.", "transformers.")
 _ROUTER_OPTIONS = ("output_router_logits", "router_aux_loss_coef")
 
 
@@ -37,10 +39,17 @@ class LossEvaluator:
     def __init__(self, objective: Objective, plan: Plan, runner: Runner) -> None:
         self.objective, self.plan, self.runner = objective, plan, runner
         self._loss_writes = False
-        # Hugging Face's mixtures of experts add a term that balances the load over the batch.
-        config = getattr(objective.model, "config", None)
-        texts = getattr(config, "text_config", None)
-        self.has_router = any(hasattr(c, name) for c in (config, texts) for name in _ROUTER_OPTIONS)
+
+    @cached_property
+    def has_router(self) -> bool:
+        """Whether any term beside the known losses is the router's of a Hugging Face model."""
+        holders = [
+            m for m in self.objective.model.modules() if next(m.children(), None) is not None
+        ]
+        is_unchanged = all(type(m).__module__.startswith(_LIBRARIES) for m in holders)
+        configs = (getattr(m, "config", None) for m in holders)
+        is_routed = any(hasattr(config, name) for config in configs for name in _ROUTER_OPTIONS)
+        return self.objective.forward is None and is_unchanged and is_routed
 
     def of_pass(self, forward: ForwardPass) -> tuple[BatchLoss, bool]:
         """The loss of a forward pass, and whether there may be hooks on its graph."""
