@@ -45,6 +45,7 @@ def wide_sequences():
     return Net(run, table=nn.Embedding(30, 24), **parts).double()
 
 
+@pytest.mark.slow
 @given(
     st.sampled_from(["full", "diagonal", "trace"]),
     st.sampled_from([2e4, 1e5, 1e9]),

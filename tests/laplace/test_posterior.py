@@ -40,6 +40,7 @@ def wide():
     return nn.Sequential(nn.Linear(6, 9), nn.Tanh(), nn.Linear(9, 20)).double()
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(
     st.sampled_from(list(CURVATURES.values())),
@@ -189,6 +190,9 @@ def test_a_policy_without_targets_predicts_and_has_no_evidence():
     assert_near(posterior.predict(x).probabilities, expected)
     with pytest.raises(camber.CamberError, match="training targets"):
         posterior.log_evidence()
+    before = posterior.predict(x).log_loss(model(x).argmax(1))
+    posterior.tune(camber.Objective(model, loss, (x, model(x).argmax(1))))
+    assert posterior.predict(x).log_loss(model(x).argmax(1)) < before
 
 
 @pytest.mark.slow

@@ -54,6 +54,7 @@ def test_a_stored_posterior_keeps_loading():
         lambda model: model[2].bias.data.add_(1e-6),
         lambda model: model[1].running_mean.add_(1),
         lambda model: model.double(),
+        lambda model: setattr(model[1], "eps", 0.1),
     ],
 )
 def test_a_model_that_changed_is_refused(change):
@@ -65,6 +66,32 @@ def test_a_model_that_changed_is_refused(change):
     with pytest.raises(camber.CamberError, match="differs"):
         posterior.predict(x)
     assert posterior.log_evidence() == evidence
+
+
+def test_batch_statistics_are_refused_and_a_shuffled_order_warns():
+    model, (x, y) = nn.Sequential(nn.BatchNorm1d(4), mlp()).double(), classification()
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), 4, shuffle=True)
+    objective = camber.Objective(model, nn.CrossEntropyLoss(), loader)
+    with pytest.raises(camber.CamberError, match="affect each other"):
+        camber.Laplace(objective, "full")
+    model.eval()
+    for call in (camber.Laplace(objective).predict, camber.ntk):
+        with pytest.warns(camber.CamberWarning, match="shuffles"):
+            call(objective)
+
+
+@pytest.mark.parametrize("curvature", [camber.KFLR(), "full"])
+def test_a_frozen_model_in_inference_mode_and_a_copy(curvature):
+    model, (x, y) = mlp(), classification()
+    objective = camber.Objective(model, nn.CrossEntropyLoss(), (x, y))
+    expected = camber.Laplace(objective, curvature).tune(objective).predict(x).variance
+    model.requires_grad_(False)
+    with torch.inference_mode():
+        posterior = camber.Laplace(objective, curvature).tune(objective)
+        assert_near(posterior.predict(x).variance, expected)
+        assert posterior.predict(x, draws=2).variance.shape == expected.shape
+    assert_near(copy.deepcopy(posterior).predict(x).variance, expected)
+    assert posterior.log_evidence(torch.tensor(2.0, requires_grad=True)).requires_grad
 
 
 def test_dropout_warns_and_evaluation_mode_may_follow_the_fit():

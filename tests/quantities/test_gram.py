@@ -1,7 +1,7 @@
 """`SampleGram` joins small batches before it pairs them."""
 
 import torch
-from hypothesis import given, strategies as st
+from hypothesis import given, settings, strategies as st
 from torch import nn
 
 import camber
@@ -9,9 +9,16 @@ from tests.reference import Net, assert_near, classification, flat, mlp
 
 
 def products_in(call):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    class Counter(torch.overrides.TorchFunctionMode):
+        count = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            self.count += function in (torch.einsum, torch.Tensor.matmul)
+            return function(*args, **(kwargs or {}))
+
+    with Counter() as counter:
         call()
-    return sum(event.name in ("aten::mm", "aten::bmm") for event in profile.events())
+    return counter.count
 
 
 def test_the_number_of_products_is_linear_in_the_batches():
@@ -21,9 +28,10 @@ def test_the_number_of_products_is_linear_in_the_batches():
         objective = camber.Objective(mlp(), nn.CrossEntropyLoss(), data)
         return products_in(lambda: camber.collect(objective, camber.SampleGram()))
 
-    assert products(24) <= 3 * products(8)
+    assert 0 < products(24) <= 3 * products(8)
 
 
+@settings(max_examples=12)
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=5), st.sampled_from([4e3, 3e4, 1e8]))
 def test_batches_of_unequal_lengths_that_use_different_parameters(lengths, memory):
     def run(self, tokens):

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from camber.base.errors import CamberError, InvalidArgument, require_choice
 from camber.curvature.dense import tangent_kernel
-from camber.curvature.outputs import outputs_only
+from camber.curvature.outputs import outputs_only, warn_if_shuffled
 from camber.kernels.pacing import PacedUnits
 from camber.objective.objective import Objective
 from camber.runtime.plan import Plan
@@ -35,6 +35,8 @@ def ntk(
     plans = [Plan.of(objective, "ntk") for objective in objectives]
     if objectives[-1].model is not a.model or objectives[-1].layout != a.layout:
         raise InvalidArgument("The two objectives must have the same model and the same `params`.")
+    for objective in objectives:
+        warn_if_shuffled(objective)
     sides = list(zip(map(outputs_only, objectives), plans, strict=True))
     kernel = tangent_kernel(sides, outputs, PacedUnits(a, "Have `forward` return fewer outputs."))
     if not bool(kernel.isfinite().all()):

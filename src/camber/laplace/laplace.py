@@ -9,8 +9,9 @@ from typing import Any, Self
 from array_api_compat import array_namespace
 
 from camber.base.errors import CamberError, InvalidArgument, require_count
-from camber.base.float32 import at_full_precision, in_full_float32
+from camber.base.float32 import at_full_precision
 from camber.base.quantities import KFLR, DiagGGN, KroneckerQuantity
+from camber.curvature.outputs import warn_if_shuffled
 from camber.laplace.evidence import Evidence
 from camber.laplace.likelihood import GAUSSIAN, Fit, Likelihood
 from camber.laplace.prediction import Prediction
@@ -49,7 +50,7 @@ class Laplace:
         mean: θ, by name.
     """
 
-    @in_full_float32
+    @fitting.on_model
     def __init__(
         self,
         train: Objective,
@@ -136,7 +137,7 @@ class Laplace:
         self._require_groups(settings[0])
         return self._evidence().value(*settings)
 
-    @in_full_float32
+    @fitting.on_model
     def tune(
         self,
         validation: Objective | None = None,
@@ -156,9 +157,16 @@ class Laplace:
             draws: As in `predict`, for a `validation` with very many outputs.
         """
         require_count("draws", draws, optional=True)
-        _, sigma, temperature = (_plain(own) for own in self._settings())
+        current, sigma, temperature = map(_plain, self._settings())
         fixed = None if noise and self.likelihood == GAUSSIAN else sigma
-        maximise = at_full_precision(partial(self._evidence().maximise, fixed, temperature))
+
+        @at_full_precision
+        def maximise(*, per_parameter: bool) -> tuple[dict[str, float], float]:
+            if validation is not None and self._fit.loss is None:  # The search starts from here.
+                first = next(iter(current.values()))
+                return current if per_parameter else dict.fromkeys(current, first), 1.0
+            return self._evidence().maximise(fixed, temperature, per_parameter=per_parameter)
+
         if validation is None:
             precisions, sigma = maximise(per_parameter=per_parameter)
         else:
@@ -177,7 +185,7 @@ class Laplace:
         self.noise = sigma
         return self
 
-    @in_full_float32
+    @fitting.on_model
     def predict(
         self, x: Any, covariance: bool = False, *, outputs: Any = None, draws: int | None = None
     ) -> Prediction:
@@ -203,6 +211,7 @@ class Laplace:
                     "A loaded posterior has no model. Call .attach(model), or pass an Objective."
                 )
             x = inputs.of_model_input(self._train, self._likelihood, x)
+        warn_if_shuffled(x)
         objective, options = self._checked(x), {"outputs": outputs, "draws": draws}
         found = self._predictor.predict(
             objective, *self._dampings(), covariance=covariance, **options
@@ -237,7 +246,7 @@ class Laplace:
         if fitting.signature(objective.model) != self._signature:
             raise CamberError(
                 "The model differs from the one that this posterior was fitted to, in a parameter, "
-                "a buffer or a module. Load the same state into it, or fit a new posterior."
+                "a buffer, a module or its settings. Restore it, or fit a new posterior."
             )
         if device != self._predictor.structure.device:
             held = self.mean, self._predictor.structure.curvature

@@ -26,8 +26,12 @@ class Structure(ABC):
 
     def __init__(self, curvature: Any, layout: Layout, like: Array) -> None:
         self.curvature, self.layout = curvature, layout
-        self.xp, self.dtype, self.device = array_namespace(like), like.dtype, device(like)
+        self._like, self.dtype, self.device = like, like.dtype, device(like)
         self.groups = [[name] for name in layout.shapes]
+
+    @property
+    def xp(self) -> Any:
+        return array_namespace(self._like)
 
     @abstractmethod
     def log_ratio(self, dampings: Dampings) -> Array:

@@ -1,14 +1,17 @@
 """The passes over the training data."""
 
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from camber.autograd.second_order import recording_gradients
 from camber.base.errors import InvalidArgument
-from camber.base.float32 import at_full_precision
+from camber.base.float32 import Arguments, Result, at_full_precision, full_float32
 from camber.base.memory import require_fit
 from camber.base.quantities import KroneckerQuantity, Quantity
 from camber.curvature.gauss_newton import GGN
@@ -38,7 +41,8 @@ class _SummedLoss(Quantity):
 
 @reduces(_SummedLoss)
 class _SummedLossReducer(LossReducer):
-    order = 1  # A link is recognised in the graph.
+    # A link is recognised in the graph, and a likelihood is a product over separate samples.
+    order, per_sample = 1, True
 
     def end(self, micro_batch: MicroBatch) -> None:
         if kind_of(micro_batch)[0] != self.quantity.kind:
@@ -47,6 +51,17 @@ class _SummedLossReducer(LossReducer):
 
     def finalize(self, counts: Counts) -> Any:
         return float(self.sums["total"]), counts
+
+
+def on_model(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Runs it in full float32 and outside inference mode, whose tensors could not be kept."""
+
+    @wraps(method)
+    def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with full_float32(), recording_gradients():
+            return method(*args, **kwargs)
+
+    return wrapper
 
 
 def fit(train: Objective, likelihood: Likelihood, curvature: Any) -> tuple[Any, Fit]:
@@ -62,8 +77,8 @@ def fit(train: Objective, likelihood: Likelihood, curvature: Any) -> tuple[Any, 
     if isinstance(curvature, Quantity):
         (loss, counts), result = collect(curved, _SummedLoss(kind), curvature)
     else:
-        result = _eigenpairs(curved, curvature)
         loss, counts = collect(curved, _SummedLoss(kind))
+        result = _eigenpairs(curved, curvature)
     if kind == DISTRIBUTION:
         try:
             loss = densities.summed_loss(train)
@@ -97,11 +112,17 @@ def values_of(objective: Objective) -> dict[str, Tensor]:
 
 
 def signature(model: nn.Module) -> int:
-    """A checksum of the model's kinds of module and its state, the same on every device."""
+    """A checksum of the model's state, kinds of module and real-valued attributes.
+
+    It is the same on every device. Other attributes are left out, as they may be counters or modes.
+    """
     state = {n: x for n, x in model.state_dict().items() if isinstance(x, Tensor) and x.numel()}
     sums = list(map(_checksum, state.values()))
     totals = torch.stack([total.to(sums[0].device) for total in sums]).tolist()
-    kinds = [type(module).__name__ for module in model.modules()]
+    kinds = [
+        (type(module).__name__, sorted(x for x in vars(module).items() if type(x[1]) is float))
+        for module in model.modules()
+    ]
     return zlib.crc32(repr((kinds, list(state), totals)).encode())
 
 
