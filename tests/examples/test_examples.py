@@ -79,10 +79,8 @@ def test_influence(run):
 def test_laplace(run):
     results = run("laplace")
     before, after = results["point estimate"], results["Laplace"]
-    assert min(results["evidence"]) < results["precision"] < max(results["evidence"])
-    assert after["confidence"] < before["confidence"]
-    assert before["confidence"] > before["accuracy"] > 0.7
-    assert after["accuracy"] == pytest.approx(before["accuracy"], abs=0.05)
+    assert after["calibration error"] < 0.7 * before["calibration error"]
+    assert after["log loss"] < before["log loss"]
 
 
 def test_pruning(run):
