@@ -29,6 +29,7 @@ if TYPE_CHECKING:
         DiagGGN as DiagGGN,
         DiagHessian as DiagHessian,
         Gradient as Gradient,
+        GradientNoiseScale as GradientNoiseScale,
         Loss as Loss,
         SampleGradients as SampleGradients,
         SampleGram as SampleGram,
@@ -71,7 +72,7 @@ _HOMES = {
     "base.quantities": [
         "Loss", "SampleLosses", "Gradient", "SampleGradients", "SampleSquaredNorms", "SampleGram",
         "ClippedGradient", "SecondMoment", "Variance", "DiagGGN", "SqrtGGN", "DiagHessian",
-        "KFAC", "KFLR", "KFRA", "EKFAC",
+        "KFAC", "KFLR", "KFRA", "EKFAC", "GradientNoiseScale",
     ],
     "linalg.saving": ["save", "load"],
     "linalg.function_operator": ["as_operator"],

@@ -6,9 +6,10 @@ backward rightly. Any other kind is checked or looped over, so a new operation m
 and not wrong.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-from camber.autograd.graph import REARRANGEMENTS, Node, kind
+from camber.autograd.graph import BATCH_NORMS, REARRANGEMENTS, Node, kind, saved
+from camber.base.errors import CamberError
 
 _MOVING = """
     AccumulateGrad AsStrided Cat ConstantPadNd CopySlices CopyBackwards Embedding Expand Flip
@@ -37,6 +38,8 @@ _BACKWARD = """
     SigmoidBackward SliceBackward SoftmaxBackwardData SoftplusBackward TanhBackward
     ThresholdBackward
 """
+_NORMS = ("NativeLayerNorm", "NativeGroupNorm", "FusedRmsNorm")
+_ANY_ORDER = {"InChunks (custom)"}
 TRUSTED = REARRANGEMENTS.union(
     f"{_MOVING} {_ELEMENTWISE} {_LAYERS} {_REDUCTIONS} {_BACKWARD}".split()
 )
@@ -45,3 +48,21 @@ TRUSTED = REARRANGEMENTS.union(
 def untrusted(nodes: Iterable[Node]) -> set[str]:
     """The kinds among the nodes that are not listed."""
     return set(map(kind, nodes)) - TRUSTED
+
+
+def fused_norms(nodes: Iterable[Node]) -> set[str]:
+    """These take their statistics for constants in their third derivative."""
+    return {
+        kind(node)
+        for node in nodes
+        if kind(node) in _NORMS or (kind(node) in BATCH_NORMS and saved(node, "training"))
+    }
+
+
+def doubt_of_third(kinds: set[str]) -> str:
+    return f"PyTorch's third derivative of {', '.join(sorted(kinds))} is not known to be right."
+
+
+def require_third_derivative(nodes: Collection[Node]) -> None:
+    if doubtful := fused_norms(nodes) | (untrusted(nodes) - _ANY_ORDER):
+        raise CamberError(doubt_of_third(doubtful))

@@ -68,6 +68,8 @@ class SampleGram(Quantity):
 class ClippedGradient(Quantity):
     """The objective's reduction of the gₙ, each first clipped as a whole (Abadi et al. 2016).
 
+    Without samples, as Poisson sampling may leave a batch, it is zero.
+
     Args:
         max_norm: The largest norm that a gₙ keeps. A privacy bound needs a summed loss, under
             which ℓₙ does not depend on the other samples.
@@ -88,6 +90,15 @@ class SecondMoment(Quantity):
 @dataclass(frozen=True)
 class Variance(Quantity):
     """meanₙ (gₙ − ḡ)²."""
+
+
+@dataclass(frozen=True)
+class GradientNoiseScale(Quantity):
+    """tr Σ / ‖g‖², for the covariance Σ and the expectation g of a gₙ (McCandlish et al. 2018).
+
+    It is the batch size at which a mean gradient has as much noise as signal: a scalar. Both parts
+    are estimated without bias, so it needs N well above its value, and may be negative otherwise.
+    """
 
 
 @dataclass(frozen=True)

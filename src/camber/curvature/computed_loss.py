@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from camber.autograd.graph import walk
 from camber.autograd.modules import without_gradient_hooks
+from camber.autograd.trusted import require_third_derivative
 from camber.autograd.vjp import gradients
 from camber.base.errors import CamberError, InvalidArgument
 from camber.base.memory import require_fit
@@ -57,6 +59,8 @@ def hessian_vector_product(
     params: Tensor | Iterable[Tensor],
     vectors: Tensor | Iterable[Tensor],
     params2: Tensor | Iterable[Tensor] | None = None,
+    *,
+    create_graph: bool = False,
 ) -> tuple[Tensor, ...]:
     """The Hessian times a vector. The loss's graph stays usable.
 
@@ -65,9 +69,13 @@ def hessian_vector_product(
         params: Tensors of that graph. An unused one gives zeros.
         vectors: One tensor shaped like each of `params`.
         params2: Differentiate ⟨∇loss, vectors⟩ in these instead: the mixed second derivative.
+        create_graph: Make the result differentiable in all that the loss depends on. It is refused
+            for operations whose third derivative PyTorch may get wrong, such as a fused layer norm.
+            `camber.Hessian` replaces those.
 
     Returns:
-        One tensor for each of `params`, or of `params2`. It is differentiable in `vectors` alone.
+        One tensor for each of `params`, or of `params2`.
+        By default it is differentiable in `vectors` alone.
     """
     first, given = _variables(loss, params, "params"), _as_list(vectors, "vectors")
     second = first if params2 is None else _variables(loss, params2, "params2")
@@ -76,15 +84,30 @@ def hessian_vector_product(
             f"vectors must be shaped like params, {[tuple(t.shape) for t in first]}, not "
             f"{[tuple(v.shape) for v in given]}."
         )
+    if create_graph:
+        require_third_derivative(walk(loss))
+        return tuple(_product(loss, first, second, given, create_graph=True))
     flat = torch.cat([vector.flatten().to(first[0].device) for vector in given])
     forth, back = partial(_multiply, loss, first, second), partial(_multiply, loss, second, first)
     return _shaped_like(second, differentiable_product(forth, back, flat))
 
 
-def _multiply(loss: Tensor, first: list[Tensor], second: list[Tensor], flat: Tensor) -> Tensor:
+def _product(
+    loss: Tensor,
+    first: list[Tensor],
+    second: list[Tensor],
+    vectors: Sequence[Tensor],
+    *,
+    create_graph: bool = False,
+) -> list[Tensor]:
     with _differentiating(loss, second), without_gradient_hooks([x for x in first if x.is_leaf]):
         first_derivatives = gradients([loss], first, create_graph=True)
-        parts = gradients(first_derivatives, second, _shaped_like(first, flat))
+        parts = [vector.to(like) for vector, like in zip(vectors, first, strict=True)]
+        return gradients(first_derivatives, second, parts, create_graph=create_graph)
+
+
+def _multiply(loss: Tensor, first: list[Tensor], second: list[Tensor], flat: Tensor) -> Tensor:
+    parts = _product(loss, first, second, _shaped_like(first, flat))
     return torch.cat([part.flatten().to(flat.device) for part in parts])
 
 

@@ -10,8 +10,10 @@ from torch import Tensor
 from camber.autograd.second_order import Tensors
 from camber.base.errors import require_choice, require_count
 from camber.curvature.dense import summed_ggn
+from camber.curvature.differentiable import DifferentiableGGN
 from camber.curvature.jacobian import Linearization
 from camber.curvature.operator import CurvatureOperator, Product
+from camber.linalg.operator import Operator
 from camber.objective.losses.base import BatchLoss
 from camber.objective.objective import Objective
 from camber.runtime.derivative_checks import DerivativeChecks
@@ -77,6 +79,9 @@ class GGN(CurvatureOperator):
         middle = _exact if samples is None else partial(_sampled, samples)
         super().__init__(objective, partial(_prepare, middle), ordered=samples is not None)
         self._is_exact = samples is None
+
+    def _with_graph(self) -> Operator:
+        return DifferentiableGGN(self) if self._is_exact else super()._with_graph()
 
     def _dense(self) -> Tensor | None:
         if not self._is_exact or self.row_layout != self.column_layout:

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from camber.autograd.second_order import GradientGraph, SecondDerivative, Tensors
+from camber.curvature.differentiable import DifferentiableHessian
 from camber.curvature.operator import CurvatureOperator, Product, by_name
+from camber.linalg.operator import Operator
 from camber.objective.objective import Objective
 from camber.runtime.derivative_checks import DerivativeChecks
 from camber.runtime.micro_batch import MicroBatch
@@ -21,6 +23,9 @@ class Hessian(CurvatureOperator):
 
     def __init__(self, objective: Objective) -> None:
         super().__init__(objective, _prepare)
+
+    def _with_graph(self) -> Operator:
+        return DifferentiableHessian(self)
 
     def _add_penalty(self, product: Tensor, V: Tensor) -> None:
         passes = self._graphs.passes

@@ -18,6 +18,7 @@ from camber.linalg.layout import Layout
 from camber.linalg.operator import Operator
 from camber.objective.data import Data
 from camber.objective.objective import Objective, variant
+from camber.objective.sums import ObjectiveSum
 from camber.runtime.derivative_checks import DerivativeChecks
 from camber.runtime.graph_cache import GraphCache
 from camber.runtime.micro_batch import MicroBatch
@@ -159,6 +160,12 @@ class CurvatureOperator(ObjectiveOperator):
 
     row_layout: Layout
     column_layout: Layout
+
+    def __new__(cls, objective: Any = None, *args: Any, **options: Any) -> Any:
+        """For a sum of objectives it is the weighted sum of the terms' operators."""
+        if not isinstance(objective, ObjectiveSum):
+            return super().__new__(cls)
+        return sum(weight * cls(own, *args, **options) for weight, own in objective.terms)
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
 """Operators that are made of other operators."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -38,6 +39,17 @@ class Derived(Operator):
     @property
     def product_eps(self) -> float:
         return max(A.product_eps for A in self._operands)
+
+    def _with_graph(self) -> Operator:
+        operands = {id(A): A._with_graph() for A in self._operands}
+
+        def replaced(value: Any) -> Any:
+            is_list = isinstance(value, list)
+            return list(map(replaced, value)) if is_list else operands.get(id(value), value)
+
+        copied = copy.copy(self)
+        vars(copied).update({name: replaced(value) for name, value in vars(self).items()})
+        return copied
 
     def _own(self, array: Array) -> Array:
         """An operand's product, in this operator's dtype and on its device."""
@@ -89,6 +101,16 @@ class Shifted(Derived):
         factor, damping = (float(constant(x)) for x in (self.factor, self.damping))
         text = text if factor == 1 else f"{factor:g} * {text}"
         return f"({text} + {damping:g} * I)" if damping else text
+
+
+class Constant(Shifted):
+    """A matrix that does not depend on the model's parameters."""
+
+    def __init__(self, operand: Operator) -> None:
+        super().__init__(operand, 1.0, 0.0)
+
+    def _with_graph(self) -> Operator:
+        return self
 
 
 class Transposed(Derived):

@@ -58,6 +58,9 @@ class Dense(Operator):
     def _rmatmat(self, U: Array) -> Array:
         return self.matrix.T @ U
 
+    def _with_graph(self) -> Operator:
+        return self
+
     def to_dense(self) -> Array:
         return self.matrix * 1  # a copy that keeps the gradient
 

@@ -52,6 +52,9 @@ class FunctionOperator(Operator):
             return self._call(self._batched, V, (self.shape[0], V.shape[1]))
         return self._by_column(self._matvec, V, self.shape[0])
 
+    def _with_graph(self) -> Operator:
+        return self
+
     def _rmatmat(self, U: Array) -> Array:
         if self.symmetric or self._rmatvec is None:
             return super()._rmatmat(U)

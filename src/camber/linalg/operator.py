@@ -98,6 +98,13 @@ class Operator:
         """The same for this operator times the transpose of another."""
         return None
 
+    def _with_graph(self) -> "Operator":
+        """The same matrix, with products that are differentiable in the model's parameters."""
+        raise CamberError(
+            f"{self._describe()} is not differentiable in the parameters. create_graph=True takes "
+            "the Hessian, the exact GGN, and their sums, blocks and products."
+        )
+
     def _minibatches(self) -> Iterator["Operator"]:
         """One operator for each batch of the data, scaled to estimate this whole operator."""
         raise CamberError(

@@ -13,15 +13,19 @@ from camber.base.memory import free_bytes
 from camber.objective import parameters
 from camber.objective.data import Data
 from camber.objective.seeds import fresh_seed
+from camber.objective.sums import Summable
 
 
-class Objective:
+class Objective(Summable):
     """The loss of all the data, as if it were one batch.
 
     No result depends on how the data is batched, ordered or padded, except through random draws,
     samples that affect each other, and the batch averages of `KFRA` and `camber.hbp`. Building an
     objective runs nothing. No use of it, but an optimizer's step, changes the model, its buffers,
     its `.grad` or the random state.
+
+    `a + b` and `c * a` are weighted sums of objectives on one model, each with its own data and
+    loss. They serve operators, summed quantities, Kronecker factors and optimizers.
 
     Args:
         model: Any module, as it is.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from torch import Tensor
@@ -12,43 +12,58 @@ from camber.autograd.tensors import first_not_finite
 from camber.base.autocast import without_autocast
 from camber.base.errors import CamberError, InvalidArgument
 from camber.base.float32 import in_full_float32, torch_float32
-from camber.base.quantities import KFRA, Gradient, KroneckerQuantity, Quantity
+from camber.base.quantities import KFRA, ClippedGradient, Gradient, KroneckerQuantity, Quantity
 from camber.hbp.kfra import kfra
 from camber.linalg.kronecker import KroneckerOperator
 from camber.objective.objective import Objective
+from camber.objective.sums import ObjectiveSum
 from camber.per_sample.workspace import Workspace
 from camber.quantities import gram, hessian_diagonal, statistics  # noqa: F401 (they register)
+from camber.quantities.differentiable import require_differentiable, with_graphs
 from camber.quantities.engine import feed
 from camber.quantities.job import Job
 from camber.quantities.kronecker import eigenvalues  # noqa: F401 (it registers)
 from camber.quantities.reducer import REDUCERS, Reducer
 from camber.quantities.sources import LossGradient
+from camber.quantities.sums import collect_sum
 from camber.quantities.values import GradientReducer
 from camber.runtime.derivative_checks import DerivativeChecks
 from camber.runtime.micro_batch import MicroBatch
 from camber.runtime.padding import attention_masks
 from camber.runtime.passes import Passes
 from camber.runtime.plan import Plan
-from camber.runtime.ranks import Counts, Ranks, Sums
+from camber.runtime.ranks import Counts, EmptyData, Ranks, Sums
 from camber.runtime.retry import retrying
 
 
 @in_full_float32
-def collect(objective: Objective, *quantities: Quantity) -> Any:
+def collect(
+    objective: Objective | ObjectiveSum, *quantities: Quantity, create_graph: bool = False
+) -> Any:
     """Computes quantities together, in as few passes over the data as they allow.
 
     Results are snapshots, in float32 at least. Per-sample ones are in the order of one iteration
     of the data and, with a `group`, hold this rank's samples.
 
+    Args:
+        create_graph: Make first-order results differentiable in the parameters, and in any other
+            tensor that requires grad. The graphs of all the data are then held.
+
     Returns:
         The result of a single quantity, or else a tuple with one for each.
     """
+    if isinstance(objective, ObjectiveSum):
+        _check(quantities)
+        return collect_sum(objective, quantities, partial(collect, create_graph=create_graph))
     plan = Plan.of(objective, "collect")
     _check(quantities)
+    require_differentiable(quantities if create_graph else ())
     with recording_gradients():
         reduced = [quantity for quantity in quantities if not isinstance(quantity, KFRA)]
         found = iter(retrying(objective, plan, lambda plan: _reduce(objective, plan, reduced)))
     results = tuple(kfra(objective, q) if isinstance(q, KFRA) else next(found) for q in quantities)
+    if create_graph:
+        results = with_graphs(objective, plan, quantities, results)
     return results[0] if len(results) == 1 else results
 
 
@@ -86,7 +101,13 @@ def _reduce(objective: Objective, plan: Plan, quantities: list[Quantity]) -> lis
     )
     while active:
         passes = Passes(objective, plan)
-        counts = _one_pass(passes, job, active)
+        try:
+            counts = _one_pass(passes, job, active)
+        except EmptyData:
+            if not all(isinstance(quantity, ClippedGradient) for quantity in quantities):
+                raise
+            counts = Counts()
+            break
         active = [reducer for reducer in active if not reducer.merge(counts, passes.ranks.total)]
         plan = replace(plan, ordered=True)
     with without_autocast(plan.like.device.type):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -237,6 +238,31 @@ class VarianceReducer(Reducer):
     def finalize(self, counts: Counts) -> dict[str, Tensor]:
         mul_each_(list(self._centred.values()), counts.square_scale)
         return {name: self._centred[name].contiguous() for name in self.job.parameters}
+
+
+@reduces(quantities.GradientNoiseScale)
+class NoiseScaleReducer(VarianceReducer):
+    def merge(self, counts: Counts, sum_over_ranks: SumOverRanks) -> bool:
+        if counts.samples < 2:
+            raise InvalidArgument("GradientNoiseScale needs at least two samples.")
+        is_complete = super().merge(counts, sum_over_ranks)
+        self._totals = sum_over_ranks(
+            {name: self._totals.get(name, self.job.zeros(name)) for name in self.job.parameters}
+        )
+        return is_complete
+
+    def finalize(self, counts: Counts) -> Any:
+        """The ratio does not depend on the scale of the ℓₙ."""
+        variance = {name: x / counts.samples for name, x in self._centred.items()}
+        mean = {name: x / counts.samples for name, x in self._totals.items()}
+        return noise_scale(variance, mean, counts.samples)
+
+
+def noise_scale(variance: dict[str, Tensor], mean: dict[str, Tensor], samples: int) -> Tensor:
+    """tr Σ / ‖g‖² from the moments of N gradients, whose ‖ḡ‖² has the mean ‖g‖² + tr Σ / N."""
+    noise = torch.stack([x.sum() for x in variance.values()]).sum() * samples / (samples - 1)
+    signal = torch.stack([x.square().sum() for x in mean.values()]).sum()
+    return noise / (signal - noise / samples)
 
 
 def _centred_squares(gradients: list[SampleGradient]) -> list[Tensor]:

@@ -14,6 +14,7 @@ from camber.autograd import chunks
 from camber.autograd.bilinear import BILINEAR
 from camber.autograd.graph import walk
 from camber.autograd.modules import own_buffers, own_parameters, refresh_derived_weights
+from camber.autograd.overrides import ANY_ORDER
 from camber.autograd.second_order import needs_repair
 from camber.base.errors import CamberError
 from camber.cpu.channels_last import ChannelsLast
@@ -83,8 +84,10 @@ class Evaluator:
             # What all samples share does not grow with their number, which is what a probe is for.
             size = GraphSize(trace.label if trace and is_probe else None)
             tape, calls = self._tape(size, samples, order, is_probe), list[LinearCall]()
-            attempt.observers += size, tape
-            attempt.checkpoint = tape.checkpoint
+            attempt.observers.append(size)
+            if order < ANY_ORDER:  # Otherwise the graph outlives the job, and must be whole.
+                attempt.observers.append(tape)
+                attempt.checkpoint = tape.checkpoint
             self._equip(attempt, is_probe)
             if order > 1:
                 attempt.overrides |= noting_linear_calls(calls, plan.memory // 32)

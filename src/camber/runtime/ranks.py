@@ -23,6 +23,10 @@ _REDUCTIONS = (None, "mean", "sum")
 _FIELDS, _SKETCH = 8, 4  # The numbers that a rank reports, and those that stand for its vector.
 
 
+class EmptyData(CamberError):
+    """No rank has a sample."""
+
+
 @dataclass(frozen=True)
 class Counts:
     """What a pass has counted.
@@ -75,7 +79,7 @@ class Counts:
 
     def require_data(self) -> None:
         if not self.samples:
-            raise CamberError("The data is empty: it gave no sample.")
+            raise EmptyData("The data is empty: it gave no sample.")
         if not self.terms or (self.reduction == "mean" and not self.weight):
             raise CamberError("No target counts: all are ignored or have weight zero.")
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from camber.autograd.graph import BATCH_NORMS, coarsest_dtype, kind, saved
+from camber.autograd import trusted
+from camber.autograd.graph import coarsest_dtype
 from camber.autograd.tensors import agree, widened
-from camber.autograd.trusted import untrusted
 from camber.base.errors import CamberError
 from camber.capture.capture import Capture, Gradients
 from camber.compat.backpack.backward_pass import BackwardPass
@@ -23,8 +23,6 @@ from camber.objective.losses.base import BlockLoss, SignedCotangent
 from camber.objective.losses.elementwise import BinaryCrossEntropyWithLogits, SquaredError
 from camber.objective.losses.softmax import CrossEntropy
 from camber.runtime.micro_batch import MicroBatch
-
-_NORMS = ("NativeLayerNorm", "NativeGroupNorm", "FusedRmsNorm")
 
 
 def with_graph_of(value: Tensor, formula: Tensor) -> Tensor:
@@ -35,9 +33,10 @@ def with_graph_of(value: Tensor, formula: Tensor) -> Tensor:
 def differentiable(value: Tensor, formula: Tensor, found: BackwardPass, savefield: str) -> Tensor:
     """`with_graph_of` for a result. It refuses a second derivative that would be wrong."""
     result = with_graph_of(value, formula)
-    if result.requires_grad and (norms := _fused_norms(found)):
+    if result.requires_grad and (norms := trusted.fused_norms(found.after_parameters)):
         # The result is a first derivative of the model, so its second is the model's third.
-        message, root = f"`{savefield}` cannot be differentiated twice. {_third(norms)}", found.root
+        root, doubt = found.root, trusted.doubt_of_third(norms)
+        message = f"`{savefield}` cannot be differentiated twice. {doubt}"
         result.register_hook(
             lambda g: g + _Refusal.apply(message, root).to(g) if torch.is_grad_enabled() else None
         )
@@ -69,21 +68,7 @@ def reproduces(formula: Tensor, value: Tensor, found: BackwardPass) -> bool:
 
 
 def require_third_derivative(found: BackwardPass) -> None:
-    if doubtful := _fused_norms(found) | untrusted(found.after_parameters):
-        raise CamberError(_third(doubtful))
-
-
-def _third(kinds: set[str]) -> str:
-    return f"PyTorch's third derivative of {', '.join(sorted(kinds))} is not known to be right."
-
-
-def _fused_norms(found: BackwardPass) -> set[str]:
-    """These take their statistics for constants in their third derivative."""
-    return {
-        kind(node)
-        for node in found.after_parameters
-        if kind(node) in _NORMS or (kind(node) in BATCH_NORMS and saved(node, "training"))
-    }
+    trusted.require_third_derivative(found.after_parameters)
 
 
 def loss_gradients(found: BackwardPass) -> Gradients:

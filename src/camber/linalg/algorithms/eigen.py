@@ -48,6 +48,7 @@ def eigh(
     checkpoint: str | PathLike[str] | None = None,
     checkpoint_every: int = 10,
     seed: int = 0,
+    create_graph: bool = False,
 ) -> Eigenpairs:
     """The k extreme eigenpairs of a symmetric matrix, each as often as it occurs.
 
@@ -74,11 +75,12 @@ def eigh(
         checkpoint: A file that holds the state. If it exists, the run goes on from there.
         checkpoint_every: Products between two writes of that file.
         seed: Fixes the random vectors.
+        create_graph: Make the values differentiable, once, in the model's parameters.
 
     Warns:
         ConvergenceWarning: If it stops short. The best pairs so far are returned.
     """
-    products = Products(A, "eigh", seed=seed)
+    products = Products(A, "eigh", seed=seed, create_graph=create_graph)
     require_choice("which", which, _SIDES)
     require_choice("method", method, ("lanczos", "power"))
     require_count("k", k)

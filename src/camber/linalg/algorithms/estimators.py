@@ -15,6 +15,7 @@ from camber.base.errors import require_count
 from camber.base.float32 import at_full_precision
 from camber.linalg.algorithms.basis import Basis
 from camber.linalg.algorithms.products import Products, norm
+from camber.linalg.derivatives import constant, with_gradient_of
 from camber.linalg.layout import Array
 from camber.linalg.results import Estimate
 
@@ -24,16 +25,23 @@ _LEAST_MIXED = 8  # fewer samples do not tell their own variance well enough to 
 
 
 @at_full_precision
-def trace(A: Any, matvecs: int = 100, *, seed: int = 0) -> Estimate:
+def trace(A: Any, matvecs: int = 100, *, seed: int = 0, create_graph: bool = False) -> Estimate:
     """The trace of a square matrix, with its standard error.
 
     Args:
         A: An operator or a dense matrix.
         matvecs: The products to spend. With P or more the result is exact.
         seed: Fixes the probes.
+        create_graph: Make the value differentiable in the model's parameters. Its gradient is that
+            of a plain Hutchinson estimate from as many products, which is unbiased.
     """
-    products = Products(A, "trace", seed=seed, symmetric=False)
-    return _estimate(products, matvecs, lambda entries: products.xp.sum(entries, axis=-1))
+    products = Products(A, "trace", seed=seed, symmetric=False, create_graph=create_graph)
+    found = _estimate(products, matvecs, lambda entries: products.xp.sum(entries, axis=-1))
+    if not create_graph or matvecs >= products.size or hasattr(products.operator, "diagonal"):
+        return found
+    probes = products.signs(range(matvecs))
+    plain = products.xp.sum(probes * products.with_graph(probes)) / matvecs
+    return Estimate(with_gradient_of(constant(found.value), plain), found.stderr, products.count)
 
 
 @at_full_precision

@@ -44,7 +44,15 @@ class Products:
             do, and the result of the algorithm must be connected to them.
     """
 
-    def __init__(self, A: Any, label: str, *, seed: int = 0, symmetric: bool = True) -> None:
+    def __init__(
+        self,
+        A: Any,
+        label: str,
+        *,
+        seed: int = 0,
+        symmetric: bool = True,
+        create_graph: bool = False,
+    ) -> None:
         A = to_operator(A, differentiable=True)
         self.operator: Operator = A
         if A.shape[0] != A.shape[1] or A.shape[0] == 0:
@@ -63,7 +71,8 @@ class Products:
         self.device: Any = A.device
         self.size: int = A.shape[0]
         self.dtype: Any = working_dtype(A.xp, A.dtype)
-        self.tracked: bool = False
+        self.tracked: bool = create_graph
+        self._differentiable: Operator = A._with_graph() if create_graph else A
         self.vector_bytes: int = self.size * itemsize(self.dtype)
         self.width: int = max(1, min(_CHUNK_VECTORS, _CHUNK_BYTES // self.vector_bytes))
         self.label: str = label
@@ -118,7 +127,7 @@ class Products:
     def with_graph(self, rows: Array) -> Array:
         """The product with each row of a (k, P) array, with its autograd graph."""
         self.add(rows.shape[0])
-        return self.array((self.operator @ rows.T).T)
+        return self.array((self._differentiable @ rows.T).T)
 
     def not_differentiable(self, value: Array, advice: str) -> Array:
         """A result whose backward pass raises, if the operator depends on tracked tensors.

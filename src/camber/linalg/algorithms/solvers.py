@@ -15,6 +15,7 @@ from camber.base.errors import (
     warn,
 )
 from camber.base.float32 import at_full_precision
+from camber.linalg.algebra import Constant
 from camber.linalg.algorithms.conjugate_gradients import (
     Function,
     Iterate,
@@ -59,6 +60,7 @@ def solve(
     start: Any = None,
     max_matvecs: int = 5000,
     seed: int = 0,
+    create_graph: bool = False,
 ) -> Solution:
     """Solve (A + damping · I) x = b for a symmetric A, which may be indefinite.
 
@@ -79,6 +81,7 @@ def solve(
         start: A first guess, in the form of `b`.
         max_matvecs: The most products for each right-hand side.
         seed: Accepted as by every algorithm. Neither method draws random numbers.
+        create_graph: Make x differentiable, once, in the model's parameters through A too.
 
     Warns:
         ConvergenceWarning: If a residual is above `tol`. The best x found is returned.
@@ -86,11 +89,11 @@ def solve(
     if isinstance(damping, Mapping | list | tuple):
         A = to_operator(A, differentiable=True)
         blocks = A if isinstance(A, KroneckerOperator) else preconditioner
-        A = A + damping_matrix(A, damping, blocks)
+        A = A + Constant(damping_matrix(A, damping, blocks))
         if isinstance(preconditioner, KroneckerOperator):
             preconditioner = preconditioner.inverse(damping)
         damping = 0
-    products = Products(A, "solve", seed=seed)
+    products = Products(A, "solve", seed=seed, create_graph=create_graph)
     require_choice("method", method, ("minres", "cg"))
     require_count("max_matvecs", max_matvecs)
     damping = scalar("damping", damping, products.xp, products.dtype, products.device)

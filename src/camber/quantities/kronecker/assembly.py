@@ -63,7 +63,7 @@ def assemble(
         output, input = (
             pairs[0]
             if len(pairs) == 1
-            else _nearest_product([(entries(b), entries(a)) for b, a in pairs])
+            else nearest_product([(entries(b), entries(a)) for b, a in pairs])
         )
         blocks.append(
             KroneckerBlock(
@@ -91,7 +91,7 @@ def _input_factor(
     return factor.finish(with_bias=with_bias, widest=widest, reorder=site.in_parameter_order)
 
 
-def _nearest_product(pairs: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+def nearest_product(pairs: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     """One (B, A) for several uses, chosen to have the same partial traces as Σ Bᵢ ⊗ Aᵢ."""
     traces = [[float(diagonal_of(factor).sum()) for factor in pair] for pair in pairs]
     sides = []
