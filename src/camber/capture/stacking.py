@@ -24,14 +24,15 @@ class Stacker:
     Args:
         columns: How many cotangents there are.
         first: The first sample that is wanted.
+        beside: The entries that the caller needs for each sample of a piece.
     """
 
-    def __init__(self, capture: Capture, columns: int, first: int = 0) -> None:
+    def __init__(self, capture: Capture, columns: int, first: int = 0, *, beside: int = 0) -> None:
         self._capture, self._columns, self._workspace = capture, columns, capture.workspace
         self._samples = slice(first, capture.micro_batch.samples)
         self._room = self._workspace.memory // (_SHARE * self._workspace.like.element_size())
         self._parts: dict[str, dict[Form, Factors]] = {}
-        self._each = 0
+        self._each = self._beside = beside
 
     def add(self, column: int, gradients: Gradients) -> None:
         for name, gradient in gradients.items():
@@ -97,7 +98,8 @@ class Stacker:
                     capture.backward(cotangent, capture.parameters, (), partial(self.add, column))
             count, start = self._count, self._samples.stop
             most = max(self._room // max(self._each, 1), 1)
-            self._samples, self._each, is_fed = slice(start, min(start + most, samples)), 0, False
+            self._samples = slice(start, min(start + most, samples))
+            self._each, is_fed = self._beside, False
             yield count, self._release()
 
     def _release(self) -> Stacks:

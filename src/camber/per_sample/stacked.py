@@ -121,17 +121,23 @@ class Stack:
             return None
         return own.cotangents[:, :, 0, 0], own.inputs[:, 0, 0], form.view
 
-    def times(self, vectors: Tensor) -> Tensor:
-        """The (N, C, k) products of the gradients with contiguous (k, entries) vectors."""
+    def add_products(self, vectors: Tensor, into: Tensor) -> None:
+        """Adds the products with (k, entries) vectors to an (N, C, k) tensor, both contiguous."""
         if (factors := self.one_row()) is None:
-            return torch.cat([self.take(chunk).rows() @ vectors.T for chunk in self.chunks()])
+            for chunk in self.chunks():
+                into[chunk].flatten(0, 1).addmm_(self.take(chunk).rows().flatten(0, 1), vectors.T)
+            return
         cotangents, inputs, view = factors
         matrices = view.within(vectors, 1).reshape(-1, view.size[2])
-        parts = [
-            cotangents[chunk] @ (inputs[chunk] @ matrices.T).unflatten(1, (len(vectors), -1)).mT
-            for chunk in self.workspace.chunks(self.size[0], len(matrices), cached=False)
-        ]
-        return torch.cat(parts)
+        for chunk in self.workspace.chunks(self.size[0], len(matrices)):
+            by_output = (inputs[chunk] @ matrices.T).unflatten(1, (len(vectors), -1))
+            into[chunk].baddbmm_(cotangents[chunk], by_output.mT)
+
+    def _in_own_order(self) -> "Stack":
+        """A stack of one part as that of a parameter with the part's shape, which saves a copy."""
+        ((form, own),) = self.parts.items()
+        whole = Form(form.role, StridedView.whole(form.view.size))
+        return Stack(form.view.size, {whole: own}, self.workspace)
 
     def add_inner(self, other: "Stack", into: Tensor) -> None:
         """Adds the inner products with other gradients to a (B, N, C / B, M, C' / B) tensor.
@@ -139,17 +145,19 @@ class Stack:
         With B = 1 each column meets all others, and with B = C only the same column.
         """
         form, batch = next(iter(self.parts)), len(into)
-        if [form] == list(self.parts) == list(other.parts) and form.role in ("map", "table"):
+        is_alike = [form] == list(self.parts) == list(other.parts)
+        if is_alike and form.role in ("map", "table"):
             left, right = self.parts[form], other.parts[form]
             pairs = left.cotangents.shape[2:].numel() * right.cotangents.shape[2]
             columns = into.shape[2] * into.shape[4] * batch
             width = 1 if form.role == "table" else math.prod(form.view.size[2:])
             if pairs * (1 + width / (columns * left.cotangents.shape[4])) <= form.view.entries:
                 return _add_factored_inner(left, right, into, self.workspace)
+        one, other = (self._in_own_order(), other._in_own_order()) if is_alike else (self, other)
         for theirs in other.chunks():
             second = other.take(theirs).rows().unflatten(1, (batch, -1))
-            for own in self.chunks():
-                first = self.take(own).rows().unflatten(1, (batch, -1))
+            for own in one.chunks():
+                first = one.take(own).rows().unflatten(1, (batch, -1))
                 into[:, own, :, theirs] += torch.einsum("nbcp,mbdp->bncmd", first, second)
         return None
 

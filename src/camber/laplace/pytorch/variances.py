@@ -53,7 +53,7 @@ class Inverse:
     def __init__(
         self, structure: Structure, dampings: Dampings, multiples: Sequence[float]
     ) -> None:
-        self.count, self.form = len(multiples), None
+        self.count, self.rank, self.form = len(multiples), 0, None
         self.vectors: dict[str, Tensor] = {}  # (rank, entries) for each parameter.
         if not isinstance(structure, Eigen):
             self.form = QuadraticForm(structure.curvature, dampings, multiples)
@@ -66,7 +66,7 @@ class Inverse:
                 "a larger prior_precision."
             )
         factors, values = values.new_tensor(multiples), values[:, None]
-        self.weights = 1 / (values + factors)
+        self.weights, self.rank = 1 / (values + factors), len(values)
         for name, span in structure.layout.slices.items():
             self.vectors[name] = (vectors[span].T / dampings[name] ** 0.5).contiguous()
         if not structure.is_complete:
@@ -82,11 +82,12 @@ class Inverse:
     @torch.no_grad()
     def add_stacked(self, stacks: Stacks, variance: Tensor, covariance: Tensor | None) -> None:
         """Adds to (n, C, k) variances, or else to (n, C, C) covariances."""
-        if self.vectors and stacks:
-            products = (stack.times(self.vectors[name]) for name, stack in stacks.items())
-            coordinates = sum(products, next(products))
+        if self.vectors:
+            coordinates = variance.new_zeros(*variance.shape[:2], len(self.weights))
+            for name, stack in stacks.items():
+                stack.add_products(self.vectors[name], coordinates)
             if covariance is None:
-                variance += coordinates.square() @ self.weights
+                variance += coordinates.square_() @ self.weights
             else:
                 covariance.baddbmm_(coordinates * self.weights[:, 0], coordinates.mT)
         if self.form is None:
@@ -152,8 +153,8 @@ def exact(objective: Objective, inverse: Inverse, covariance: bool) -> list[Mome
         step = count if covariance else _STACKED_COLUMNS
         for first in range(0, count, step):
             columns, start = range(first, min(first + step, count)), 0
-            pieces = Stacker(capture, len(columns)).pieces(partial(units, micro_batch, columns))
-            for samples, stacks in pieces:
+            stacker = Stacker(capture, len(columns), beside=2 * len(columns) * inverse.rank)
+            for samples, stacks in stacker.pieces(partial(units, micro_batch, columns)):
                 rows, start = slice(start, start + samples), start + samples
                 pairs = None if own.covariance is None else own.covariance[rows]
                 inverse.add_stacked(stacks, own.variance[rows, first : columns.stop], pairs)
