@@ -69,7 +69,10 @@ def methods(model, x, y, folder):
         "Index with EKFAC, rank 64": lambda: camber.Influence(whole).index(folder(), 64),
         "EKFAC": lambda: camber.Influence(whole),
         "kronfluence's EKFAC": lambda: Kronfluence(model, (x, y), 250).fit(),
-        "Exact GGN": lambda: camber.Influence(whole, camber.GGN(whole), tol=1e-2),
+        "EKFAC, damping 0.01": lambda: camber.Influence(whole, damping=0.01),
+        "Exact GGN, damping 0.01": lambda: camber.Influence(
+            whole, camber.GGN(whole), 0.01, tol=0.01
+        ),
     }
 
 
@@ -86,21 +89,22 @@ def main(options=None):
     def flipped_among_top(scores):
         return int((scores.topk(FLIPPED).indices < FLIPPED).sum())
 
-    rows = []
-    with tempfile.TemporaryDirectory() as root:
-        folder = partial(tempfile.mkdtemp, dir=root)
+    def rows(folder):
         on_noise = methods(misled, x, noisy, folder)
         for name, prepare in methods(model, x, y, folder).items():
             started, method = time.process_time(), prepare()
             is_peer = isinstance(method, Kronfluence)
             scores = method.scores(queries if is_peer else objective(model, *queries))
             seconds = time.process_time() - started
-            has_own = hasattr(method, "self_scores") and name != "Exact GGN"  # That takes N solves.
+            has_own = hasattr(method, "self_scores") and "Exact" not in name  # It takes N solves.
             found = flipped_among_top(on_noise[name]().self_scores()) if has_own else "–"
-            rows.append([name, f"{camber.lds(scores, masks, values):.2f}", found, f"{seconds:.1f}"])
-    losses = camber.collect(objective(misled, x, noisy), camber.SampleLosses())
-    rows.append(["The loss alone", "–", flipped_among_top(losses), "–"])
-    print_table(["Method", "LDS", f"Flipped labels in the top {FLIPPED}", "CPU seconds"], rows)
+            yield [name, f"{camber.lds(scores, masks, values):.2f}", found, f"{seconds:.1f}"]
+        losses = camber.collect(objective(misled, x, noisy), camber.SampleLosses())
+        yield ["The loss alone", "–", flipped_among_top(losses), "–"]
+
+    header = ["Method", "LDS", f"Flipped labels in the top {FLIPPED}", "CPU seconds"]
+    with tempfile.TemporaryDirectory() as root:
+        print_table(header, rows(partial(tempfile.mkdtemp, dir=root)))
 
 
 if __name__ == "__main__":

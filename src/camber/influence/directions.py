@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from array_api_compat import array_namespace
 
+from camber.base.float32 import at_full_precision
 from camber.influence.inverse import Inverse, Stacks
 from camber.influence.source import Source
 from camber.linalg.arrays import itemsize
@@ -29,6 +30,7 @@ class LowRank:
         return rank is not None and len(shape) > 1 and rank < min(shape[0], math.prod(shape[1:]))
 
     @staticmethod
+    @at_full_precision
     def nearest(stack: Array, rank: int) -> "LowRank":
         """The truncated SVD of each of (Q, O, …), from the Gram matrix of its smaller side."""
         xp = array_namespace(stack)

@@ -11,7 +11,7 @@ import numpy as np
 from array_api_compat import array_namespace, device
 
 from camber.base.errors import CamberError, require_count
-from camber.base.float32 import in_full_float32
+from camber.base.float32 import at_full_precision, in_full_float32
 from camber.influence import shards
 from camber.influence.directions import Queries
 from camber.influence.inverse import Inverse
@@ -73,7 +73,7 @@ class Index:
                 f"The index in {self.folder} was built from other weights or buffers than this "
                 "model has. Load those, in the same type and mode, or build it again."
             )
-        like, xp = source.like, array_namespace(source.like)
+        like = source.like
         inverse = Inverse(settings["curvature"].like(like), settings["damping"])
         asked, project = Queries(source, inverse, source.memory, None), self._projection.like(like)
         most = max(source.memory // (4 * source.layout.size * itemsize(like.dtype)), 1)
@@ -81,11 +81,16 @@ class Index:
         kept = keep(no_scores(like, rows.shape[0], 0))
         for rank, (start, count) in enumerate(self._contents["ranks"]):
             for number in range(count):
-                shard = shards.read(shards.shard_path(self.folder, rank, number), settings["build"])
-                features = convert(shard["features"], xp, like.dtype, device(like))
-                kept.add(shard["positions"] + start, rows @ features.T)
-                del shard, features
+                positions, scores = self._products(rows, rank, number)
+                kept.add(positions + start, scores)
         return kept.result(self._contents["scale"], 0, len(self), lambda array: [array])
+
+    @at_full_precision
+    def _products(self, rows: Array, rank: int, number: int) -> tuple[np.ndarray, Array]:
+        """The positions in one shard, and the products of (Q, D) rows with its features."""
+        shard = shards.read(shards.shard_path(self.folder, rank, number), self._settings["build"])
+        features = convert(shard["features"], array_namespace(rows), rows.dtype, device(rows))
+        return shard["positions"], rows @ features.T
 
 
 def load_index(folder: str | PathLike[str]) -> Index:

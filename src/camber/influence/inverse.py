@@ -1,7 +1,7 @@
 """(C + δ)⁻¹ for each kind of curvature C."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from array_api_compat import array_namespace, device, is_array_api_obj
@@ -21,7 +21,7 @@ from camber.linalg.operator import Operator
 Stacks = dict[str, Array]  # (Q, …) by parameter name
 
 _RELATIVE_DAMPING = 0.1
-_LEAST_IN_A_PRECONDITIONER = 0.1  # of the default damping, so that it never is singular
+_ASSUMED_SAMPLES = 10_000  # for a stream of unknown length
 _CHUNK_BYTES = 2**26
 _SOLVER_VECTORS = 32  # for each query, with room for the graphs of the products
 
@@ -29,19 +29,21 @@ _SOLVER_VECTORS = 32  # for each query, with room for the graphs of the products
 class Inverse:
     """The inverse of a block-diagonal curvature, which needs no data.
 
+    Args:
+        least: For a preconditioner, the least damping of each block.
+
     Attributes:
         blocks: C. A diagonal is held as diagonal blocks.
         damping: δ for each of `blocks.parts`.
     """
 
-    def __init__(self, blocks: KroneckerOperator, damping: Any) -> None:
+    def __init__(
+        self, blocks: KroneckerOperator, damping: Any, least: Sequence[float] = ()
+    ) -> None:
         self.blocks = blocks
         given = relative_damping(blocks) if damping is None else blocks.dampings(damping)
         self.damping = [float(constant(own)) for own in given]
-        self._operator = self._inverted()
-
-    def _inverted(self) -> KroneckerInverse:
-        return self.blocks.inverse(self.damping)
+        self._operator = blocks.inverse(list(map(max, self.damping, least or self.damping)))
 
     @property
     def is_diagonal(self) -> bool:
@@ -63,14 +65,18 @@ class Solver(Inverse):
     """
 
     def __init__(
-        self, matrix: Operator, blocks: KroneckerOperator, damping: Any, tol: float | None
+        self,
+        matrix: Operator,
+        blocks: KroneckerOperator,
+        damping: Any,
+        tol: float | None,
+        samples: int,
     ) -> None:
-        super().__init__(blocks, damping)
+        # N samples hold a block's trace in about N directions, and the blocks spread it over all
+        # P. Their eigenvalues below trace / N say little, and to invert those slows a solve down.
+        factor = blocks.shape[0] / samples / _RELATIVE_DAMPING
+        super().__init__(blocks, damping, [factor * own for own in relative_damping(blocks)])
         self._matrix, self._tol = matrix, tol
-
-    def _inverted(self) -> KroneckerInverse:
-        least = (_LEAST_IN_A_PRECONDITIONER * own for own in relative_damping(self.blocks))
-        return self.blocks.inverse(list(map(max, self.damping, least)))
 
     def width(self, memory: int) -> int:
         size = self.blocks.shape[0] * itemsize(self.blocks.dtype)
@@ -138,7 +144,8 @@ def inverse_of(
         return Inverse(_as_blocks(curvature, source), damping)
     _require_layout(curvature.column_layout, source.layout)
     blocks = _default(source) if preconditioner is None else resolve(preconditioner, source)
-    return Solver(curvature, _as_blocks(blocks, source), damping, tol)
+    samples = source.expected_samples() or _ASSUMED_SAMPLES
+    return Solver(curvature, _as_blocks(blocks, source), damping, tol, samples)
 
 
 def _default(source: Source) -> KroneckerOperator:

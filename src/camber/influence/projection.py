@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from camber.base.float32 import at_full_precision
 from camber.influence.inverse import Inverse, Stacks
 from camber.linalg.arrays import convert, to_numpy
 from camber.linalg.kronecker import KroneckerOperator
@@ -63,6 +64,7 @@ class Projection:
         """How many numbers each block gives."""
         return [left.shape[0] * left.shape[2] * right.shape[2] for left, right in self.sides]
 
+    @at_full_precision
     def __call__(self, stacks: Stacks) -> Array:
         """(Q, …) arrays by name as (Q, D) features."""
         xp, features = self.blocks.xp, []

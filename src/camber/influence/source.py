@@ -81,6 +81,9 @@ class Source(Protocol):
     def checksum(self) -> int:
         """Of the model's weights."""
 
+    def expected_samples(self) -> int:
+        """About how many samples all ranks have, or 0 if only a pass could tell."""
+
     def describe_data(self) -> tuple[int | None, list[float]]:
         """This rank's number of samples if it is known, and the loss of its first batch."""
 

@@ -17,7 +17,9 @@ from torch.utils.data import (
 from camber.base.errors import CamberError
 from camber.runtime.isolation.randomness import GENERATORS, OWN_GENERATORS, Randomness
 
-_COUNT_INSTEAD = "Pass list(loader) as the data, and scores follow the order in which samples come."
+_COUNT_INSTEAD = (
+    "Use a plain DataLoader, or pass list(loader), for scores in the order in which samples come."
+)
 
 
 class Order:

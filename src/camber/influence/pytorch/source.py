@@ -11,6 +11,7 @@ from torch import Tensor
 
 from camber.autograd.second_order import recording_gradients
 from camber.base.errors import CamberError, InvalidArgument
+from camber.base.float32 import torch_float32
 from camber.base.quantities import Gradient, Quantity
 from camber.capture.capture import Capture, Gradients
 from camber.influence.directions import Directions
@@ -80,7 +81,15 @@ class TorchSource:
         return source
 
     def collect(self, quantity: Quantity) -> Any:
-        return collect(variant(self._objective, data=self._data.keeping()), quantity)
+        objective = variant(self._objective, data=self._data.keeping())
+        found = collect(objective, quantity)
+        # If the device has run out of memory, the limits that then sufficed serve all passes.
+        self._objective.micro_batch, self._objective.memory = (
+            objective.micro_batch,
+            objective.memory,
+        )
+        self.memory = min(ranks.gather(self._group, objective.budget(self.like.device)))
+        return found
 
     def require_unchanged(self) -> None:
         if self._fingerprint is not None:
@@ -88,6 +97,11 @@ class TorchSource:
 
     def checksum(self) -> int:
         return ranks.checksum(self._objective.model)
+
+    def expected_samples(self) -> int:
+        order = self._data.order
+        own = self._objective.data.expected_samples() if order is None else len(order.positions)
+        return sum(ranks.gather(self._group, own or 0))
 
     def _iterate(self, source: Any) -> Iterator[Any]:
         return Randomness([self.like.device]).iterate(source, self._objective.seed)
@@ -149,7 +163,9 @@ class TorchSource:
             for micro_batch in micro_batches:
                 if not self._is_queries or shares_a_pass(micro_batch.loss, objective):
                     micro_batch.require_separate_samples(objective.coupled)
-                if visit(micro_batch, stream.positions(micro_batch), current):
+                with torch_float32(plan.precision):
+                    is_enough = visit(micro_batch, stream.positions(micro_batch), current)
+                if is_enough:
                     micro_batches.close()
                     return {}
                 del micro_batch  # Its graph must be gone before the next is built.

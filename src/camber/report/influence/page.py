@@ -45,12 +45,12 @@ def _queries(found: Attribution) -> Markup:
     reading = (
         "A score is the estimated change in the query's loss if that sample were left out of "
         "training. So a positive one marks a sample that helps, and a negative one a sample that "
-        "harms."
+        "harms. Scores far above the loss itself still rank the samples, but predict no size."
     )
     if any(sample.tokens for sample in found.suspects):
         reading += (
             " Each token is shaded by its share of the score, relative to the strongest of its "
-            "query: blue helps and orange harms. Point at one for its value."
+            "list: blue helps and orange harms. Point at one for its value."
         )
     hint = "Filter the queries"
     search = tag("input", type="search", id="filter", placeholder=hint, aria_label=hint)
@@ -89,11 +89,11 @@ def _suspects(found: Attribution) -> Markup:
 
 
 def _list(samples: Sequence[Scored], peers: Sequence[Scored]) -> Markup:
-    """Bars and shades are relative to the strongest among the `peers`."""
+    """Bars are relative to the longest among the `peers`."""
     if not samples:
         return tag("p", "No sample has such a score.", class_="quiet")
     longest = max(abs(sample.score) for sample in peers)
-    deepest = max((abs(t.score) for s in peers for t in _joined(s.tokens or [])), default=0)
+    deepest = max((abs(t.score) for s in samples for t in _joined(s.tokens or [])), default=0)
 
     def row(sample: Scored) -> Markup:
         fill = tag("i", style=f"width:{100 * abs(sample.score) / longest:.1f}%")
