@@ -267,6 +267,8 @@ def test_refusals_of_what_would_give_another_posterior():
     )
     posterior = camber.Laplace(scaled)
     assert_near(posterior.predict(scaled).mean, model(x).detach() / 2)
+    with pytest.raises(camber.CamberError, match="ObjectiveSum"):
+        posterior.predict(scaled + scaled)
     with pytest.raises(camber.CamberError, match="same `forward`"):
         posterior.predict(x)
     batch = x, y.double()

@@ -24,6 +24,7 @@ from camber.linalg.derivatives import Scalar, constant, scalar
 from camber.linalg.layout import Array, Layout
 from camber.linalg.saving import map_arrays
 from camber.objective.objective import Objective, variant
+from camber.objective.sums import Summable
 from camber.runtime.plan import Plan
 
 Precision = Scalar | Mapping[str, Scalar]
@@ -205,14 +206,14 @@ class Laplace:
                 does not grow with the outputs. The relative error is √(2 / draws).
         """
         require_count("draws", draws, optional=True)
-        if not isinstance(x, Objective):
+        if not isinstance(x, Summable):
             if self._train is None:
                 raise InvalidArgument(
                     "A loaded posterior has no model. Call .attach(model), or pass an Objective."
                 )
             x = inputs.of_model_input(self._train, self._likelihood, x)
-        warn_if_shuffled(x)
         objective, options = self._checked(x), {"outputs": outputs, "draws": draws}
+        warn_if_shuffled(objective)
         found = self._predictor.predict(
             objective, *self._dampings(), covariance=covariance, **options
         )
@@ -240,7 +241,7 @@ class Laplace:
         self._train = variant(self._checked(objective), data=None)
         return self
 
-    def _checked(self, objective: Objective) -> Objective:
+    def _checked(self, objective: Any) -> Objective:
         """The objective with the posterior's parameters, if its model is the fitted one."""
         device = Plan.of(objective, "Laplace").like.device
         if fitting.signature(objective.model) != self._signature:
