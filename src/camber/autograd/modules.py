@@ -1,6 +1,5 @@
 """What PyTorch keeps privately about modules, parameters and the global seed."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,11 +9,6 @@ from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
-
-_WRAPPERS = {
-    ("torch.distributed.fsdp", "FullyShardedDataParallel"): "FullyShardedDataParallel (FSDP1)",
-    ("torch.distributed.fsdp", "FSDPModule"): "fully_shard (FSDP2)",
-}
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -41,20 +35,6 @@ def forward_hooks(module: nn.Module) -> list[int]:
 def uses_batch_statistics(module: nn.Module) -> bool:
     is_batch_norm = isinstance(module, nn.modules.batchnorm._BatchNorm)
     return is_batch_norm and (module.training or module.running_mean is None)
-
-
-def sharding_of(model: nn.Module) -> str | None:
-    """The name of what has spread the model's parameters over ranks, if anything has."""
-    modules = list(model.modules())
-    for (home, name), label in _WRAPPERS.items():
-        wrapper = getattr(sys.modules.get(home), name, ())
-        if any(issubclass(kind, wrapper) for kind in set(map(type, modules))):
-            return label
-    kinds = {type(x) for module in modules for x in own_parameters(module).values()}
-    distributed = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
-    if any(issubclass(kind, distributed) for kind in kinds):
-        return "tensor parallelism (DTensor)"
-    return None
 
 
 def refresh_derived_weights(model: nn.Module) -> None:

@@ -168,6 +168,11 @@ def _encode(value: Any, arrays: dict[int, tuple[str, Any]], codecs: Mapping[str,
     if library := _library(value):
         if _dtype_name(value) not in _CODES:
             raise InvalidArgument(f"Arrays of {value.dtype} cannot be saved. Use a real type.")
+        if hasattr(value, "device_mesh"):
+            raise InvalidArgument(
+                "A sharded tensor cannot be saved here. Use torch.distributed.checkpoint, or save "
+                "its full_tensor() on one rank."
+            )
         if isinstance(value, np.ma.MaskedArray):
             raise InvalidArgument("A masked array would lose its mask. Save .data and .mask.")
         key, _ = arrays.setdefault(id(value), (str(len(arrays)), value))

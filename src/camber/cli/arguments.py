@@ -72,6 +72,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     about = "measure the loss surface of a model, and write a page about it"
     report = add_command("report", about, _EXAMPLES)
     _add_effort(report)
+    about = "under torchrun, spread the model's weights over the processes with fully_shard"
+    report.add_argument("--shard", action="store_true", help=about)
     _add_source(report, "a camber.Objective", f"default: {SAMPLES}")
     about = "find the training samples that most help and harm some queries, and write a page"
     influence = add_command("influence", about, _INFLUENCE_EXAMPLES)

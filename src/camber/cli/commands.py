@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from camber.autograd.fsdp import find_mesh
 from camber.base.errors import InvalidArgument
 from camber.cli import demo, inquiries, pretrained, user_code
 from camber.objective import parameters
@@ -61,6 +62,8 @@ def run(options: Namespace) -> None:
 def _report(options: Namespace, group: Any, announce: Announce, settle: _Settle) -> _Write:
     subject = _subject(options, group, announce)
     settle(subject.objective)
+    if getattr(options, "shard", False):
+        _shard(subject.objective)
     report = measure(subject, options.effort, announce)
     return lambda: (summary(report), output.write(report, options.out))
 
@@ -109,6 +112,19 @@ def _apply(options: Namespace, objective: Objective, device: torch.device | None
         sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if home.type == "cpu" else 1
         memory = objective.budget(home) // sharing
     objective.memory = min(ranks.gather(objective.group, memory))
+
+
+def _shard(objective: Objective) -> None:
+    """Applies `fully_shard`, unless the user's function has."""
+    from torch.distributed.device_mesh import DeviceMesh  # Late, as they take a second.
+    from torch.distributed.fsdp import fully_shard
+
+    if objective.group is None:
+        raise InvalidArgument("--shard needs several processes. Start it with torchrun.")
+    if find_mesh(objective.model) is None:
+        kind = next(objective.model.parameters()).device.type
+        # camber gathers each weight on its own, so one unit at the root serves as well as many.
+        fully_shard(objective.model, mesh=DeviceMesh.from_group(objective.group, kind))
 
 
 def _device(name: str | None) -> torch.device | None:

@@ -13,6 +13,7 @@ from camber.objective.objective import Objective
 from camber.runtime.derivative_checks import DerivativeChecks
 from camber.runtime.micro_batch import MicroBatch
 from camber.runtime.recomputation.products import gradient_graph
+from camber.runtime.shards.weights import own_part
 
 
 class Hessian(CurvatureOperator):
@@ -31,15 +32,16 @@ class Hessian(CurvatureOperator):
         passes = self._graphs.passes
         if passes.objective.penalty is None:
             return
-        with passes.session():
+        plan = passes.plan
+        with by_name(V, self.column_layout, plan) as vectors, passes.session():
             penalty = self._graphs.checks.penalty()
             assert penalty is not None
-            graph = GradientGraph(penalty, torch.ones_like(penalty), passes.plan.parameters)
-            for row, vector in zip(product.T, by_name(V, self.column_layout), strict=True):
+            graph = GradientGraph(penalty, torch.ones_like(penalty), plan.parameters)
+            for row, vector in zip(product.T, vectors, strict=True):
                 parts = _product(graph, vector, self._row_parameters())
-                for entries, part in zip(self.row_layout.slices.values(), parts, strict=True):
+                for (name, span), part in zip(self.row_layout.slices.items(), parts, strict=True):
                     if part is not None:
-                        row[entries] += part.flatten().to(row.device)
+                        row[span] += own_part(plan.shards, name, part).flatten().to(row.device)
 
 
 def _prepare(micro_batch: MicroBatch, checks: DerivativeChecks) -> Product:

@@ -1,6 +1,7 @@
 """The Jacobian of the model's output in the parameters."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from camber.autograd.tensors import noise_like
 from camber.autograd.trusted import untrusted
 from camber.autograd.vjp import vjp
 from camber.curvature.dense import jacobian_product
-from camber.curvature.operator import Graphs, ObjectiveOperator, RunningSum, by_name
+from camber.curvature.operator import Graphs, ObjectiveOperator, Term, by_name, vector_layout
 from camber.linalg.operator import Operator
 from camber.objective.losses.general import as_one_tensor, floating_tensors
 from camber.objective.objective import Objective
@@ -65,8 +66,11 @@ class Jacobian(ObjectiveOperator):
     """
 
     def __init__(self, objective: Objective) -> None:
-        self._plan = Plan.of(objective, "Jacobian", order=2, reads_graph=False, ordered=True)
-        graphs, self._layout = Graphs(Passes(objective, self._plan), _prepare), objective.layout
+        self._plan = Plan.of(
+            objective, "Jacobian", order=2, reads_graph=False, ordered=True, takes_shards=True
+        )
+        graphs = Graphs(Passes(objective, self._plan), _prepare)
+        self._layout = vector_layout(graphs.passes)
         sizes: list[int] = []
 
         def count(parts: Iterator[Linearization]) -> Sums:
@@ -79,6 +83,7 @@ class Jacobian(ObjectiveOperator):
         )
 
     def _dense_times_transposed(self, other: Operator) -> Tensor | None:
+        self._require_whole("A dense matrix")
         if not isinstance(other, Jacobian):
             return None
         sides = [self] if other is self else [self, other]
@@ -90,25 +95,23 @@ class Jacobian(ObjectiveOperator):
         blocks: list[Tensor] = []
 
         def work(parts: Iterator[Linearization]) -> Sums:
-            vectors, blocks[:] = by_name(V, self._layout), [V.new_zeros(0, V.shape[1])]
+            blocks[:] = [V.new_zeros(0, V.shape[1])]
             for part in parts:
                 blocks.append(torch.stack([part.times(v).flatten() for v in vectors], 1).to(V))
             return {}
 
-        self._graphs.run(work, dict)
+        with by_name(V, self._layout, self._plan) as vectors:
+            self._graphs.run(work, dict)
         return torch.cat(blocks)
 
     def _multiply_transposed(self, U: Tensor) -> Tensor:
-        count = U.shape[1]
-
-        def work(parts: Iterator[Linearization]) -> Sums:
-            total, start = RunningSum(count, self._layout, self._plan.like), 0
+        def terms(parts: Iterator[Linearization]) -> Iterator[tuple[int, Term]]:
+            start = 0
             for part in parts:
                 rows = U[start : start + part.output.numel()].clone()
                 start += len(rows)
                 for index, column in enumerate(rows.T):
                     cotangent = column.reshape(part.output.shape).to(part.output.device)
-                    total.add(index, part.transposed_times(cotangent, self._plan.parameters))
-            return {"rows": total.result()}
+                    yield index, partial(part.transposed_times, cotangent, self._plan.parameters)
 
-        return self._graphs.run(work, lambda: {"rows": U.new_zeros(count, self.shape[1])})["rows"].T
+        return self._graphs.sum(terms, U.shape[1], self._layout).T

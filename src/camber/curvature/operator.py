@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import array_api_compat.torch as xp
@@ -19,6 +21,7 @@ from camber.linalg.operator import Operator
 from camber.objective.data import Data
 from camber.objective.objective import Objective, variant
 from camber.objective.sums import ObjectiveSum
+from camber.runtime import ranks
 from camber.runtime.derivative_checks import DerivativeChecks
 from camber.runtime.graph_cache import GraphCache
 from camber.runtime.micro_batch import MicroBatch
@@ -32,9 +35,23 @@ Product = Callable[[Tensors, Tensors], Sequence[Tensor | None]]
 """One micro-batch's share of a product: (the vector by name, the rows' parameters) -> rows."""
 
 
-def by_name(columns: Tensor, layout: Layout) -> list[Tensors]:
-    """Each column of a (P, k) matrix as views shaped like the parameters."""
-    return [layout.unflatten(x.clone() if x.is_inference() else x.contiguous()) for x in columns.T]
+Term = Callable[[], Sequence[Tensor | None]]
+"""Makes a backward pass, and gives a gradient for each parameter."""
+
+
+def vector_layout(passes: Passes) -> Layout:
+    return passes.plan.shards.layout if passes.plan.shards else passes.objective.layout
+
+
+@contextmanager
+def by_name(columns: Tensor, layout: Layout, plan: Plan) -> Iterator[list[Tensors]]:
+    """Each column of a (P, k) matrix as tensors shaped like the parameters."""
+    vectors = [x.clone() if x.is_inference() else x.contiguous() for x in columns.T]
+    with ExitStack() as stack:
+        if plan.shards is None:
+            yield list(map(layout.unflatten, vectors))
+        else:
+            yield [stack.enter_context(plan.shards.lending(x, layout)) for x in vectors]
 
 
 class RunningSum:
@@ -111,6 +128,39 @@ class Graphs(Generic[Prepared]):
         is_fixed = self.counts.samples and (self._is_random or objective.group is not None)
         return attempt(plan) if is_fixed else retrying(objective, plan, attempt)
 
+    def sum(
+        self,
+        terms: Callable[[Iterator[Prepared]], Iterator[tuple[int, Term]]],
+        count: int,
+        layout: Layout,
+        vector: Tensor | None = None,
+    ) -> Tensor:
+        """(k, P) sums over all ranks of some `terms`, each of which names the sum that it is in."""
+        plan = self.passes.plan
+        shards, zeros = plan.shards, partial(plan.like.new_zeros, count, layout.size)
+        account = shards.exchange.open_account() if shards else 0
+
+        def work(prepared: Iterator[Prepared]) -> Sums:
+            total = None if shards else RunningSum(count, layout, plan.like)
+            for index, term in terms(prepared):
+                with torch_float32(plan.precision), ExitStack() as stack:
+                    if shards:
+                        stack.enter_context(shards.scattering(account, layout.shapes, index))
+                    found = term()
+                if total:
+                    total.add(index, found)
+                del term, found  # Its graph must be gone before the next is built.
+            return {"rows": total.result()} if total else {}
+
+        if not shards:
+            return self.run(work, lambda: {"rows": zeros()}, vector)["rows"]
+        self.run(work, dict)
+        rows, sums = zeros(), shards.exchange.withdraw(account)
+        while sums:
+            (name, index), shard = sums.popitem()
+            rows[index, layout.slices[name]] = shard.flatten()
+        return rows
+
 
 class ObjectiveOperator(Operator):
     """An operator whose products pass over an objective's data. They are differentiable in V."""
@@ -144,8 +194,9 @@ class ObjectiveOperator(Operator):
         return self._finite(self._multiply_transposed(U), U)
 
     def _finite(self, product: Tensor, argument: Tensor) -> Tensor:
-        if first_not_finite([("", product)]) is not None:
-            if not bool(argument.isfinite().all()):
+        group = self._graphs.passes.objective.group if self._graphs.passes.plan.shards else None
+        if any(ranks.gather(group, first_not_finite([("", product)]) is not None)):
+            if not all(ranks.gather(group, bool(argument.isfinite().all()))):
                 raise CamberError("The vector holds NaN or infinity.")
             raise CamberError(
                 f"A product with the {type(self).__name__} is not finite, although the loss is. "
@@ -173,9 +224,9 @@ class CurvatureOperator(ObjectiveOperator):
         prepare: Callable[[MicroBatch, DerivativeChecks], Product],
         **options: Any,
     ) -> None:
-        plan = Plan.of(objective, type(self).__name__, order=2, reads_graph=False, **options)
-        layout = objective.layout
-        graphs = Graphs(Passes(objective, plan), prepare)
+        options |= {"order": 2, "reads_graph": False, "takes_shards": True}
+        passes = Passes(objective, Plan.of(objective, type(self).__name__, **options))
+        graphs, layout = Graphs(passes, prepare), vector_layout(passes)
         super().__init__(graphs, (layout.size, layout.size), symmetric=True, rows=layout)
         self._fixed_scale: float | None = None
 
@@ -190,21 +241,16 @@ class CurvatureOperator(ObjectiveOperator):
         return {name: self._graphs.passes.plan.parameters[name] for name in self.row_layout.shapes}
 
     def _multiply(self, V: Tensor) -> Tensor:
-        count = V.shape[1]
+        wanted = self._row_parameters()
 
-        def work(products: Iterator[Product]) -> Sums:
-            vectors, wanted = by_name(V, self.column_layout), self._row_parameters()
-            total = RunningSum(count, self.row_layout, self._graphs.passes.plan.like)
+        def terms(products: Iterator[Product]) -> Iterator[tuple[int, Term]]:
             for product in products:
-                with torch_float32(self._graphs.passes.plan.precision):
-                    for index, vector in enumerate(vectors):
-                        total.add(index, product(vector, wanted))
-                del product  # Its graph must be gone before the next is built.
-            return {"rows": total.result()}
+                for index, vector in enumerate(vectors):
+                    yield index, partial(product, vector, wanted)
+                del product
 
-        rows = self._graphs.run(work, lambda: {"rows": V.new_zeros(count, self.shape[0])}, V)[
-            "rows"
-        ]
+        with by_name(V, self.column_layout, self._graphs.passes.plan) as vectors:
+            rows = self._graphs.sum(terms, V.shape[1], self.row_layout, V)
         result = rows.mul_(self._fixed_scale or self._scale(self._graphs.counts)).T
         self._add_penalty(result, V)
         return result

@@ -92,7 +92,7 @@ def backward_hessian(
     if not isinstance(x, Tensor) or x.is_complex() or x.numel() == 0:
         raise InvalidArgument("x must be a real tensor that is not empty.")
     root = module if isinstance(module, nn.Module) else nn.Module()
-    require_whole(root)
+    require_whole(root, "camber.hbp")
     params: dict[str, Tensor] = {n: p for n, p in root.named_parameters() if p.requires_grad}
     is_loss = output_hessian is None
     if is_loss and output_gradient is not None:

@@ -8,6 +8,7 @@ from typing import Any
 from array_api_compat import array_namespace
 
 from camber.base.errors import InvalidArgument
+from camber.linalg.space import Space
 
 Array = Any
 
@@ -32,6 +33,10 @@ class Layout:
         for name, shape in self.shapes.items():
             self.slices[name] = slice(self.size, self.size + math.prod(shape))
             self.size = self.slices[name].stop
+
+    @property
+    def space(self) -> Space:
+        return Space(self.size)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Layout) and list(self.shapes.items()) == list(other.shapes.items())

@@ -14,6 +14,7 @@ from camber.base.progress import progress_bar
 from camber.linalg.arrays import as_scalar, convert, epsilon, itemsize, to_numpy
 from camber.linalg.derivatives import Scalar, constant, is_tracked, require_library, scalar
 from camber.linalg.layout import Array, Layout
+from camber.linalg.space import Space
 
 _CHUNK_BYTES = 2**26
 _CHUNK_COLUMNS = 256
@@ -73,6 +74,11 @@ class Operator:
         """
         return epsilon(self.xp, self.dtype)
 
+    @property
+    def space(self) -> Space:
+        """Where the entries of the vectors that it takes are."""
+        return self.column_layout.space if self.column_layout else Space(self.shape[1])
+
     def _matmat(self, V: Array) -> Array:
         """The product with a (columns, k) array of this operator's dtype and device.
 
@@ -123,7 +129,9 @@ class Operator:
         if V.shape[1] == 0:
             return self.xp.zeros((self.shape[0], 0), dtype=self.dtype, device=self.device)
         result = self._matmat(V)
-        return result[:, 0] if other.ndim == 1 else result
+        result = result[:, 0] if other.ndim == 1 else result
+        is_published = self.space.accept(other) is not other
+        return self.row_layout.space.publish(result) if self.row_layout and is_published else result
 
     def __rmatmul__(self, other: Any) -> Any:
         if not is_array_api_obj(other):
@@ -141,6 +149,7 @@ class Operator:
         """A (P,) vector, such as an eigenvector, as a dict from parameter name to tensor."""
         if self.column_layout is None:
             raise InvalidArgument(f"The columns of {self!r} have no names.")
+        vector = self.space.accept(vector)
         if getattr(vector, "shape", None) != (self.shape[1],):
             raise InvalidArgument(
                 f"unflatten takes one array of shape ({self.shape[1]},), such as .vectors[:, 0]."
@@ -149,7 +158,7 @@ class Operator:
 
     def _columns(self, vectors: Any, dtype: Any = None) -> Array:
         """A (P,) or (P, k) argument, checked, as a (P, k) array of this operator's kind."""
-        size = self.shape[1]
+        size, vectors = self.shape[1], self.space.accept(vectors)
         if not is_array_api_obj(vectors):
             raise InvalidArgument(
                 f"An operator takes an array of shape ({size},) or ({size}, k), or a dict from "
@@ -238,6 +247,7 @@ class Operator:
                 `torch.chunk` does.
         """
         require_count("split", split)
+        self._require_whole("block_diagonal")
         if self.column_layout is None or self.row_layout != self.column_layout:
             raise InvalidArgument(
                 f"A block diagonal needs the same parameters as rows and columns; {self!r} has not."
@@ -249,6 +259,7 @@ class Operator:
     @at_full_precision
     def to_dense(self) -> Array:
         """The matrix itself. It is refused at once if it cannot fit."""
+        self._require_whole("A dense matrix")
         xp, (rows, columns), entry = self.xp, self.shape, itemsize(self.dtype)
         immutable = is_jax_namespace(xp)
         require_fit(
@@ -272,6 +283,10 @@ class Operator:
                 dense[:, start : start + width] = chunk
         return dense
 
+    def _require_whole(self, what: str) -> None:
+        if any(x and x.space.is_sharded for x in (self.row_layout, self.column_layout)):
+            raise CamberError(f"{what} needs whole vectors, and the model is sharded.")
+
     def _column_chunks(self, width: int, bar: Any) -> Iterator[tuple[int, Array]]:
         """The columns of the matrix, `width` at a time, each chunk with its first index."""
         xp = self.xp
@@ -284,6 +299,8 @@ class Operator:
     def to_scipy(self) -> Any:
         """A `scipy.sparse.linalg.LinearOperator` that takes and returns NumPy arrays."""
         from scipy.sparse.linalg import LinearOperator
+
+        self._require_whole("SciPy")
 
         def forward(V: np.ndarray) -> np.ndarray:
             return np.require(to_numpy(self @ np.asarray(V)), requirements="W")

@@ -6,8 +6,10 @@ from numbers import Real
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
+from camber.autograd.fsdp import find_mesh
 from camber.base.errors import InvalidArgument, require_choice, require_count
 from camber.base.memory import free_bytes
 from camber.objective import parameters
@@ -53,7 +55,8 @@ class Objective(Summable):
             `"approximate"`, which splits the gradient by row.
         seed: Fixes dropout masks, Monte-Carlo samples and a loader's shuffling. By default each
             new objective draws its own, in a sequence that `torch.manual_seed` fixes.
-        group: A `torch.distributed` process group. Each rank brings its shard of the data.
+        group: A `torch.distributed` process group. Each rank brings its shard of the data. For
+            a model under `fully_shard`, it is that of the model's mesh.
         progress: Whether to show bars. Default: on a terminal or in a notebook, after two seconds.
     """
 
@@ -98,7 +101,7 @@ class Objective(Summable):
         require_count("micro_batch", micro_batch, optional=True)
         self.model, self.loss, self.forward, self.penalty = model, loss, forward, penalty
         self.reduction, self.weight, self.micro_batch = reduction, weight, micro_batch
-        self.precision = precision
+        self.precision, group = precision, _group_of(find_mesh(model), group)
         self.coupled, self.group, self.progress = coupled, group, progress
         self.seed, self.has_own_seed = fresh_seed() if seed is None else int(seed), seed is not None
         self.memory: int | None = None if memory is None else int(memory)
@@ -116,6 +119,15 @@ class Objective(Summable):
         if self.memory is None and self._default_memory is None:
             self._default_memory = free_bytes(device) // 2
         return self.memory or self._default_memory or 0
+
+
+def _group_of(mesh: Any, given: Any) -> Any:
+    if mesh is None:
+        return given
+    group = given or (mesh.get_group() if mesh.ndim == 1 else dist.group.WORLD)
+    if sorted(dist.get_process_group_ranks(group)) != sorted(mesh.mesh.flatten().tolist()):
+        raise InvalidArgument("For a sharded model, `group` must hold just the ranks of its mesh.")
+    return group
 
 
 def variant(objective: Objective, **changes: Any) -> Objective:

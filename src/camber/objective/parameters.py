@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from camber.autograd.modules import sharding_of
+from camber.autograd.fsdp import find_mesh
 from camber.base.errors import CamberError, InvalidArgument
 from camber.linalg.layout import Layout
 
@@ -29,18 +29,17 @@ def _resolve(model: nn.Module, selector: Any) -> list[str] | None:
     return [name for name, parameter in model.named_parameters() if id(parameter) in wanted]
 
 
-def require_whole(model: nn.Module) -> None:
+def require_whole(model: nn.Module, what: str) -> None:
     """A sharded model runs on other tensors than its parameters, which would all look unused."""
-    if sharding := sharding_of(model):
+    if find_mesh(model) is not None:
         raise CamberError(
-            f"The model is sharded by {sharding}, which camber does not support. Load its full "
-            "state dict into a plain model, and spread the data over the ranks with `group`."
+            f"{what} does not support a model that is sharded by fully_shard (FSDP2). Load its "
+            "full state dict into a plain model, and spread the data over the ranks with `group`."
         )
 
 
 def choose(model: nn.Module, selector: Any) -> Layout:
     """The layout of the parameters that `params=selector` stands for."""
-    require_whole(model)
     named: dict[str, Tensor] = dict(model.named_parameters())
     for name, tensor in (*named.items(), *model.named_buffers()):
         if nn.parameter.is_lazy(tensor):
@@ -68,6 +67,7 @@ def look_up(named: Mapping[str, Tensor], layout: Layout) -> dict[str, Tensor]:
 
 def require_one_device(model: nn.Module, chosen: Iterable[Tensor], what: str) -> None:
     """The `chosen` parameters must be where results are: with the model's first."""
+    require_whole(model, what)
     devices = {parameter.device for parameter in (*islice(model.parameters(), 1), *chosen)}
     if len(devices) > 1:
         raise CamberError(

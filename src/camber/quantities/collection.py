@@ -19,6 +19,7 @@ from camber.objective.objective import Objective
 from camber.objective.sums import ObjectiveSum
 from camber.per_sample.workspace import Workspace
 from camber.quantities import gram, hessian_diagonal, statistics  # noqa: F401 (they register)
+from camber.quantities import sharded
 from camber.quantities.differentiable import require_differentiable, with_graphs
 from camber.quantities.engine import feed
 from camber.quantities.job import Job
@@ -27,6 +28,7 @@ from camber.quantities.reducer import REDUCERS, Reducer
 from camber.quantities.sources import LossGradient
 from camber.quantities.sums import collect_sum
 from camber.quantities.values import GradientReducer
+from camber.runtime import ranks
 from camber.runtime.derivative_checks import DerivativeChecks
 from camber.runtime.micro_batch import MicroBatch
 from camber.runtime.padding import attention_masks
@@ -55,9 +57,10 @@ def collect(
     if isinstance(objective, ObjectiveSum):
         _check(quantities)
         return collect_sum(objective, quantities, partial(collect, create_graph=create_graph))
-    plan = Plan.of(objective, "collect")
+    plan = Plan.of(objective, "create_graph" if create_graph else "collect", takes_shards=not create_graph)
     _check(quantities)
     require_differentiable(quantities if create_graph else ())
+    sharded.require_support(quantities if plan.shards else ())
     with recording_gradients():
         reduced = [quantity for quantity in quantities if not isinstance(quantity, KFRA)]
         found = iter(retrying(objective, plan, lambda plan: _reduce(objective, plan, reduced)))
@@ -88,6 +91,7 @@ def _reduce(objective: Objective, plan: Plan, quantities: list[Quantity]) -> lis
         objective.progress,
         is_distributed=objective.group is not None,
         tolerates_coupling=objective.is_training_step,
+        shards=plan.shards,
     )
     with Ranks(objective.group, objective.model, plan.like).failing_together():
         reducers = active = _reducers(quantities, job)
@@ -114,12 +118,17 @@ def _reduce(objective: Objective, plan: Plan, quantities: list[Quantity]) -> lis
         results = _with_penalty(
             passes, reducers, [reducer.finalize(counts) for reducer in reducers]
         )
-    return list(map(_finite, results, quantities))
+    if plan.shards is None:
+        return list(map(_finite, results, quantities))
+    ranks.together(objective.group, lambda: bool(list(map(_finite, results, quantities))))
+    return [sharded.published(*pair, job) for pair in zip(results, quantities, strict=True)]
 
 
 def _reducers(quantities: list[Quantity], job: Job) -> list[Reducer]:
     others = {
-        i: REDUCERS[type(q)](q, job) for i, q in enumerate(quantities) if type(q) is not Gradient
+        i: ((job.shards and sharded.REDUCERS.get(type(q))) or REDUCERS[type(q)])(q, job)
+        for i, q in enumerate(quantities)
+        if type(q) is not Gradient
     }
     shares_pass = any(reducer.source == LossGradient() for reducer in others.values())
     return [
@@ -147,6 +156,7 @@ def _one_pass(passes: Passes, job: Job, reducers: list[Reducer]) -> Counts:
     sums, counts = passes.run(work)
     for index, reducer in enumerate(reducers):
         reducer.sums = {key: value for (owner, key), value in sums.items() if owner == index}
+        reducer.sums |= job.shards.exchange.withdraw(reducer.account) if job.shards else {}
     return counts
 
 

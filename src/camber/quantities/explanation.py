@@ -68,7 +68,7 @@ def explain(objective: Objective) -> Explanation:
     Returns:
         A dict from name to an entry with `.fast`, `.rule` and `.cost`. It prints as a table.
     """
-    plan = Plan.of(objective, "explain", per_sample=True)
+    plan = Plan.of(objective, "explain", takes_shards=True, per_sample=True)
     passes = Passes(objective, plan)
     with passes.session(), closing(iter(Pass(passes))) as micro_batches:
         if (micro_batch := next(micro_batches, None)) is None:

@@ -29,6 +29,7 @@ from camber.quantities.gauss_newton import DiagonalReducer
 from camber.quantities.job import Job
 from camber.quantities.reducer import reduces
 from camber.runtime.micro_batch import MicroBatch
+from camber.runtime.shards.weights import own_part
 from camber.tracing.codes import coupled_axes
 
 _ESTIMATES = (
@@ -106,7 +107,7 @@ class HessianDiagonalReducer(DiagonalReducer):
             for (name, leaf), gradient in zip(self.job.parameters.items(), found, strict=True):
                 if gradient is not None:
                     diagonal = penalty_diagonal(gradient, leaf, self.job, may_have_hooks=True)
-                    result[name] += diagonal.to(self.job.like)
+                    result[name] += own_part(self.job.shards, name, diagonal).to(self.job.like)
         return result
 
 

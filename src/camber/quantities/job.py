@@ -9,6 +9,7 @@ from camber.base.errors import warn
 from camber.base.memory import require_fit
 from camber.linalg.layout import Layout
 from camber.per_sample.workspace import Workspace
+from camber.runtime.shards.weights import Shards
 
 _VERY_LONG = 120.0  # In seconds.
 
@@ -45,6 +46,7 @@ class Job:
         is_distributed: Whether sums will be added over ranks.
         tolerates_coupling: Whether a summed result may be split by row where samples affect each
             other. A step of training cannot afford the exact one.
+        shards: See `Plan`.
     """
 
     parameters: dict[str, Tensor]
@@ -54,6 +56,7 @@ class Job:
     progress: bool | None = None
     is_distributed: bool = False
     tolerates_coupling: bool = False
+    shards: Shards | None = None
     _forecast: Forecast = field(default_factory=Forecast)
 
     @property

@@ -1,11 +1,13 @@
 """Reducers, which turn per-sample gradients into a result."""
 
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from camber.autograd.tensors import as_working, mul_each, mul_each_
+from camber.autograd.vjp import vjp
 from camber.base.quantities import Quantity
 from camber.capture.capture import Capture, Gradients
 from camber.quantities.job import Job
@@ -46,6 +48,7 @@ class Reducer:
         needs_rows_alone: Whether its result's expectation is the same if the rows of all samples
             count as one sample's, for the parameters that have Kronecker structure.
         sums: What is added over the ranks after a pass.
+        account: For a sharded model, where `accumulate` adds. It joins `sums` after the pass.
     """
 
     source: Source | None = None
@@ -55,6 +58,7 @@ class Reducer:
 
     def __init__(self, quantity: Any, job: Job) -> None:
         self.quantity, self.job = quantity, job
+        self.account = job.shards.exchange.open_account() if job.shards else 0
         self.reset()
 
     def reset(self) -> None:
@@ -94,7 +98,13 @@ class Reducer:
     def accumulate(self, key: Any, value: Tensor, sign: int = 1) -> None:
         """Adds to `sums[key]`. The first value is not copied, and so never written to."""
         value = as_working(value, self.job.like)
-        if key in self._owned:
+        if (shards := self.job.shards) is not None:
+            value = value if sign > 0 else -value
+            if isinstance(key, str):
+                shards.exchange.scatter(self.account, key, value)
+            else:
+                shards.exchange.send(self.account, key, value, shards.owners[key.name])
+        elif key in self._owned:
             self.sums[key].add_(value, alpha=sign)
         elif key in self.sums or sign < 0:
             self.sums[key] = self.sums.get(key, 0) + (value if sign > 0 else -value)
@@ -102,15 +112,25 @@ class Reducer:
         else:
             self.sums[key] = value
 
+    def accumulate_vjp(self, root: Tensor, cotangent: Tensor, names: Collection[str]) -> None:
+        """Accumulates the gradients of a plain backward pass, by parameter name."""
+        shards, leaves = self.job.shards, [self.job.parameters[name] for name in names]
+        with shards.scattering(self.account, names) if shards else nullcontext():
+            found = vjp([root], leaves, [cotangent])
+        for name, gradient in () if shards else zip(names, found, strict=True):
+            if gradient is not None:
+                self.accumulate(name, gradient)
+
     def scaled_sums(self, factor: float) -> dict[str, Tensor]:
         """The sums by parameter name, with zeros for an unused parameter. It uses them up."""
-        sums, self.sums = self.sums, {}
+        sums, self.sums, shards = self.sums, {}, self.job.shards
         if own := [total for name, total in sums.items() if name in self._owned]:
             mul_each_(own, factor)
         if shared := {name: total for name, total in sums.items() if name not in self._owned}:
             sums |= zip(shared, mul_each(list(shared.values()), factor), strict=True)
         return {
-            n: sums[n].contiguous() if n in sums else self.job.zeros(n) for n in self.job.parameters
+            name: sums[name].contiguous() if name in sums else self.job.like.new_zeros(shape)
+            for name, shape in (shards.layout if shards else self.job.layout).shapes.items()
         }
 
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from camber.autograd.tensors import addcmul_each, addcmul_each_, mul_each_
-from camber.autograd.vjp import gradients as gradients_of
 from camber.base import quantities
 from camber.base.errors import InvalidArgument
 from camber.capture.capture import Capture, Gradients
@@ -146,10 +145,7 @@ class ClippingReducer(Reducer):
             name, gradient = held.popitem()
             self.accumulate(name, gradient.sum(weights))
         if self._left_out:
-            leaves = [self.job.parameters[name] for name in self._left_out]
-            found = gradients_of([loss.output], leaves, [loss.gradient() * loss.spread(weights)])
-            for name, total in zip(self._left_out, found, strict=True):
-                self.accumulate(name, total)
+            self.accumulate_vjp(loss.output, loss.gradient() * loss.spread(weights), self._left_out)
 
     def merge(self, counts: Counts, sum_over_ranks: SumOverRanks) -> bool:
         super().merge(counts, sum_over_ranks)
@@ -211,6 +207,14 @@ class VarianceReducer(Reducer):
     def _merge_waiting(self, new: int, unreached: Collection[str]) -> None:
         old, gradients, self._waiting, self._held = self._count, self._waiting, {}, 0
         found = dict(zip(gradients, _centred_squares(list(gradients.values())), strict=True))
+        if (shards := self.job.shards) is not None:
+            # The ranks cannot merge in turn. In float64, plain sums keep the digits that cancel.
+            for name, gradient in gradients.items():
+                total = gradient.sum().double()
+                squares = found.pop(name).double().addcmul_(total, total, value=1 / new)
+                for key, term in (("sum", total), ("squares", squares)):
+                    shards.exchange.scatter(self.account, name, term, (key, name))
+            return
         for name in (*gradients, *unreached):
             total = gradients[name].sum() if name in gradients else self.job.zeros(name)
             centred = found.pop(name) if name in gradients else self.job.zeros(name)
@@ -224,15 +228,21 @@ class VarianceReducer(Reducer):
 
     def merge(self, counts: Counts, sum_over_ranks: SumOverRanks) -> bool:
         """The ranks first agree on the mean, so that their sums are centred there."""
-        if self.job.is_distributed:
+        if (shards := self.job.shards) is not None:
+            for name, shape in shards.layout.shapes.items():
+                zeros = self.job.like.new_zeros(shape, dtype=torch.float64)
+                total, squares = (self.sums.pop((key, name), zeros) for key in ("sum", "squares"))
+                centred = torch.addcmul(squares, total, total, value=-1 / counts.samples)
+                self._centred[name] = centred.clamp_(min=0).to(self.job.like)
+        elif self.job.is_distributed:
             totals = {
                 name: self._totals.get(name, self.job.zeros(name)) for name in self.job.parameters
             }
-            centred = {}
+            merged = {}
             for name, overall in sum_over_ranks(totals).items():
                 gap = totals[name] / max(self._count, 1) - overall / counts.samples
-                centred[name] = self._centred.get(name, 0) + self._count * gap.square()
-            self._centred = sum_over_ranks(centred)
+                merged[name] = self._centred.get(name, 0) + self._count * gap.square()
+            self._centred = sum_over_ranks(merged)
         return super().merge(counts, sum_over_ranks)
 
     def finalize(self, counts: Counts) -> dict[str, Tensor]:

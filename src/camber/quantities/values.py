@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from camber.autograd.vjp import gradients as gradients_of, vjp
+from camber.autograd.vjp import gradients as gradients_of
 from camber.base.quantities import Gradient, Loss, Quantity, SampleLosses
 from camber.capture.capture import Capture, Gradients
 from camber.per_sample.gradient import SUM
@@ -16,6 +16,7 @@ from camber.quantities.sources import LossGradient
 from camber.runtime.isolation.state import Changes
 from camber.runtime.micro_batch import MicroBatch
 from camber.runtime.ranks import Counts
+from camber.runtime.shards.weights import own_part
 
 
 @reduces(Loss)
@@ -69,10 +70,7 @@ class GradientReducer(Reducer):
             cotangent = (
                 cotangent if self._cotangent_scale == 1 else cotangent * self._cotangent_scale
             )
-            found = vjp([root], list(self.job.parameters.values()), [cotangent])
-            for name, gradient in zip(self.job.parameters, found, strict=True):
-                if gradient is not None:
-                    self.accumulate(name, gradient)
+            self.accumulate_vjp(root, cotangent, self.job.parameters)
         return self.job.parameters
 
     def update(self, micro_batch: MicroBatch, gradients: Gradients, column: Column) -> None:
@@ -95,7 +93,8 @@ class GradientReducer(Reducer):
     ) -> dict[str, Tensor]:
         found = gradients_of([penalty()], list(self.job.parameters.values()))
         return {
-            n: x.add_(own.to(x.device)) for (n, x), own in zip(result.items(), found, strict=True)
+            n: x.add_(own_part(self.job.shards, n, own).to(x.device))
+            for (n, x), own in zip(result.items(), found, strict=True)
         }
 
 

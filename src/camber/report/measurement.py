@@ -18,7 +18,7 @@ from camber.objective.objective import Objective
 from camber.quantities.collection import collect
 from camber.report.effort import EFFORTS, Effort
 from camber.report.findings import Extremes, Quadrature, Report, Trace
-from camber.report.slices import Origin, length
+from camber.report.slices import Origin
 from camber.report.statistics import gather_statistics, take_census
 from camber.report.subject import Subject
 from camber.runtime import ranks
@@ -51,7 +51,7 @@ def measure(subject: Subject, effort: str, announce: Announce = lambda stage: No
 def _caveats(objective: Objective) -> Iterator[str]:
     if objective.coupled == "approximate":
         yield "If samples affect each other, results by layer and by sample are approximate."
-    if any(p.element_size() < 4 for p in Plan.of(objective, "report").leaves):
+    if any(p.element_size() < 4 for p in Plan.of(objective, "report", takes_shards=True).leaves):
         yield "In half precision, rounding distorts the loss along a direction. Prefer float32."
 
 
@@ -60,10 +60,11 @@ def _measure(subject: Subject, effort_name: str, announce: Announce) -> Report:
     announce("[1/7] Loss and gradient")
     census = take_census(objective)
     loss, gradient = collect(objective, Loss(), Gradient())
-    origin = Origin(objective, float(loss), objective.layout.flatten(gradient))
+    hessian, seed = Hessian(objective), objective.seed % 2**32
+    layout = hessian.column_layout
+    origin = Origin(objective, layout, float(loss), layout.flatten(gradient))
     del gradient
 
-    hessian, seed = Hessian(objective), objective.seed % 2**32
     announce("[2/7] Density")
     spread = density(hessian, effort.probes, effort.steps, seed=seed)
     announce("[3/7] Largest eigenvalues")
@@ -73,11 +74,11 @@ def _measure(subject: Subject, effort_name: str, announce: Announce) -> Report:
     announce("[5/7] Trace")
     total = trace(hessian, effort.trace_matvecs, seed=seed)
     random = origin.random_direction()
-    random_curvature = float((random * (hessian @ random)).sum())
+    random_curvature = layout.space.dot(random, hessian @ random)
     del hessian  # and the graphs that it keeps
 
     announce("[6/7] Layers and samples")
-    statistics = gather_statistics(subject, census, effort, top)
+    statistics = gather_statistics(subject, census, effort, layout.unflatten(top))
     announce("[7/7] Loss along two directions")
     sharpness = largest.values[0]
     along_top = origin.walk(top, sharpness, effort.points)
@@ -98,7 +99,7 @@ def _measure(subject: Subject, effort_name: str, announce: Announce) -> Report:
         effort=effort_name,
         seconds=time.perf_counter() - started,
         loss=origin.loss,
-        gradient_norm=length(origin.gradient),
+        gradient_norm=layout.space.norm(origin.gradient),
         largest=largest,
         smallest=smallest,
         stable_step=2 / sharpness if sharpness > largest.residuals[0] else None,
@@ -124,4 +125,4 @@ def _extremes(
     shortfall = node - values[0] if which == "largest" else values[0] - node
     is_outermost = shortfall <= 4 * residuals[0] + effort.tol * abs(values[0])
     found = Extremes(values, residuals, pairs.converged and is_outermost, pairs.matvecs)
-    return found, pairs.vectors[:, 0].clone()
+    return found, hessian.space.accept(pairs.vectors)[:, 0].clone()

@@ -2,43 +2,56 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from camber.autograd.fsdp import is_dtensor
 from camber.autograd.tensors import replaced_values
 from camber.base.errors import CamberError
 from camber.base.quantities import Loss
+from camber.linalg.layout import Layout
 from camber.objective.objective import Objective
 from camber.objective.seeds import mix_seed
 from camber.quantities.collection import collect
 from camber.report.findings import Slice
-from camber.runtime.plan import Plan
 
 
 @dataclass(frozen=True)
 class Origin:
-    """An objective at its present parameters, with its value and its (P,) gradient."""
+    """An objective at its present parameters, with its value and its (P,) gradient.
+
+    For a sharded model, flat vectors are this rank's entries in `layout`.
+    """
 
     objective: Objective
+    layout: Layout
     loss: float
     gradient: Tensor
 
     def random_direction(self) -> Tensor:
         """A (P,) unit vector that depends on the seed alone."""
-        generator = torch.Generator().manual_seed(mix_seed(self.objective.seed, 1))
-        vector = torch.randn(len(self.gradient), generator=generator, device="cpu")
-        vector = vector.to(self.gradient)
-        return vector / length(vector)
+        generator = np.random.default_rng(mix_seed(self.objective.seed, 1))
+        draw: Any = partial(generator.standard_normal, dtype=np.float32)
+        vector = torch.from_numpy(self.layout.space.own(draw)).to(self.gradient)
+        return vector / self.layout.space.norm(vector)
 
     def walk(self, direction: Tensor, curvature: float, points: int) -> Slice:
         """The loss at `points` distances on each side, with downhill as the positive side."""
-        slope = float((self.gradient * direction).sum())
+        slope = self.layout.space.dot(self.gradient, direction)
         if slope > 0:
             direction, slope = -direction, -slope
-        chosen = Plan.of(self.objective, "report").parameters
-        steps = self.objective.layout.unflatten(direction)
-        reach = self._reach(curvature, math.hypot(*map(length, chosen.values())))
+        named = dict[str, Tensor](self.objective.model.named_parameters())
+        chosen, steps = (
+            {name: named[name] for name in self.layout.shapes},
+            self.layout.unflatten(direction),
+        )
+        size = self.layout.space.norm(self.layout.flatten(chosen).detach().to(self.gradient))
+        chosen, steps = ({n: _held_here(x) for n, x in side.items()} for side in (chosen, steps))
+        reach = self._reach(curvature, size)
         distances = [reach * index / points for index in range(-points, points + 1)]
         losses = [self._loss_at(chosen, steps, t) if t else self.loss for t in distances]
         return Slice(distances, losses, slope, curvature)
@@ -62,7 +75,6 @@ class Origin:
                 return None
 
 
-def length(tensor: Tensor) -> float:
-    """The norm, by a pairwise sum. `Tensor.norm` loses digits over millions of float32 entries."""
-    wide = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
-    return math.sqrt(float(wide.square().sum()))
+@torch.no_grad()
+def _held_here(tensor: Any) -> Tensor:
+    return tensor.to_local() if is_dtensor(tensor) else tensor

@@ -6,10 +6,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from statistics import median_low
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from camber.autograd.fsdp import is_dtensor
 from camber.base import quantities
 from camber.base.errors import CamberError
 from camber.objective.losses.given import GivenLoss
@@ -54,16 +56,18 @@ def take_census(objective: Objective) -> Census:
                 columns.append(loss.column_count())
         return {}
 
-    _, counts = Passes(objective, Plan.of(objective, "counting")).run(work)
+    _, counts = Passes(objective, Plan.of(objective, "counting", takes_shards=True)).run(work)
     widest = max(ranks.gather(objective.group, max(columns)))
     return Census(counts.samples, str(counts.reduction), widest)
 
 
-def gather_statistics(subject: Subject, census: Census, effort: Effort, top: Tensor) -> Statistics:
+def gather_statistics(
+    subject: Subject, census: Census, effort: Effort, top: dict[str, Tensor]
+) -> Statistics:
     """Measures what the model allows, and keeps the reason for the rest.
 
     Args:
-        top: The (P,) top eigenvector.
+        top: The top eigenvector.
     """
     objective, found = copy.copy(subject.objective), Statistics()
     objective.penalty = None  # it is no part of any sample's gradient
@@ -91,7 +95,7 @@ def gather_statistics(subject: Subject, census: Census, effort: Effort, top: Ten
 
     gradient = collect(objective, quantities.Gradient())
     squares = _sum_by_layer({name: part.square() for name, part in gradient.items()})
-    shares = _sum_by_layer(objective.layout.unflatten(top.square()))
+    shares = _sum_by_layer({name: part.square() for name, part in top.items()})
     sizes = _sum_by_layer({name: part.numel() for name, part in gradient.items()})
     for name, square in squares.items():
         mean = math.sqrt(square) / (census.samples if census.reduction == "sum" else 1)
@@ -107,8 +111,10 @@ def _sum_by_layer(values: Mapping[str, Tensor | int]) -> dict[str, float]:
     """A layer is the module that holds a parameter. One at the top level stands for itself."""
     sums: dict[str, float] = defaultdict(float)
     for name, value in values.items():
-        total = value.sum() if isinstance(value, Tensor) else value
-        sums[name.rpartition(".")[0] or name] += float(total)
+        total: Any = value.sum() if isinstance(value, Tensor) else value
+        sums[name.rpartition(".")[0] or name] += float(
+            total.full_tensor() if is_dtensor(total) else total
+        )
     return dict(sums)
 
 

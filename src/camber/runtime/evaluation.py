@@ -50,7 +50,9 @@ class Evaluator:
         self.objective, self.plan = objective, plan
         roots = [m for m in (objective.model, objective.loss) if isinstance(m, nn.Module)]
         functions = objective.forward, objective.loss, objective.penalty
-        self.runner = Runner(roots, plan.parameters, plan.autocast, functions=functions)
+        self.runner = Runner(
+            roots, plan.parameters, plan.autocast, functions=functions, shards=plan.shards
+        )
         self._replaced: list[Tensor] = []  # Attributes that each forward pass computes anew.
         self._is_tuned = cpu.is_enabled(plan.like.device)
         self.losses = LossEvaluator(objective, plan, self.runner)
@@ -122,6 +124,8 @@ class Evaluator:
         # A few vectors of the parameters' size are needed beside the graph.
         left = max(memory - 6 * sum(leaf.nbytes for leaf in self.plan.leaves), memory // 4)
         room = left // WORKING_FACTOR ** max(order, 1)
+        # Block by block, a gradient can go to its shards before the next one is made.
+        room = 0 if self.plan.shards and order > 1 else room
         return Tape(runner.modules, runner.replayer, size, room, check)
 
     def _equip(self, attempt: Attempt, is_probe: bool) -> None:

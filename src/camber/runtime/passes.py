@@ -24,8 +24,8 @@ from camber.runtime.forward_pass import Samples
 from camber.runtime.isolation.randomness import Randomness
 from camber.runtime.micro_batch import MicroBatch
 from camber.runtime.plan import Plan
-from camber.runtime.ranks import Counts, Ranks, Sums
-from camber.runtime.retry import OutOfMemory, is_out_of_memory
+from camber.runtime.ranks import Counts, OutOfMemory, Ranks, Sums
+from camber.runtime.retry import is_out_of_memory
 from camber.runtime.splitting import Splitter, obstacle_in
 from camber.runtime.weighting import Weighting
 from camber.tracing.trace import Trace
@@ -71,6 +71,9 @@ class Passes:
             vector: An argument that must be the same on all ranks.
         """
         current = Pass(self)
+        if self.plan.shards is not None:  # Each rank has other entries, and sums may be left over.
+            vector = None
+            self.plan.shards.exchange.discard_sums()
         if self.objective.loss is None and not self._has_compared_ranks:
             with self.ranks.failing_together(), self.session():
                 self.combining.count()

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from camber.autograd.fsdp import find_mesh
 from camber.autograd.tensors import summing_dtype
-from camber.base.errors import InvalidArgument
+from camber.base.errors import CamberError, InvalidArgument
 from camber.objective import parameters
 from camber.objective.batches import Batch
 from camber.objective.objective import Objective
+from camber.runtime.shards.weights import Shards
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +28,7 @@ class Plan:
         memory: The bytes that may be held.
         seed: The key of all random numbers.
         autocast: The type that the user's code runs under, if any.
+        shards: For a sharded model. The `parameters` are then its stand-ins.
         micro_batch: The most samples to run at once.
         precision: That of float32 in camber's own products. See `base.float32`.
         order: How often the graphs are differentiated. With 0, none is built.
@@ -42,6 +45,7 @@ class Plan:
     memory: int
     seed: int
     autocast: torch.dtype | None
+    shards: Shards | None
     micro_batch: int | None
     precision: str
     order: int = 1
@@ -52,15 +56,26 @@ class Plan:
     record: Callable[[nn.Module, Batch], AbstractContextManager[Any]] | None = None
 
     @classmethod
-    def of(cls, objective: Objective, label: str, **options: Any) -> "Plan":
+    def of(
+        cls, objective: Objective, label: str, *, takes_shards: bool = False, **options: Any
+    ) -> "Plan":
         """The plan for a job on this objective, in the precision that is in force now."""
         if not isinstance(objective, Objective):
             raise InvalidArgument(
                 f"{label} takes a camber.Objective(model, loss, data), "
                 f"not a {type(objective).__name__}."
             )
-        parameters.require_whole(objective.model)
-        everything: dict[str, Tensor] = dict(objective.model.named_parameters())
+        model, shards = objective.model, None
+        if not takes_shards:
+            parameters.require_whole(model, label)
+        elif (mesh := find_mesh(model)) is not None:
+            if objective.group is None:
+                raise CamberError(
+                    "The model was sharded after the objective was built. Build anew."
+                )
+            memory = objective.budget(torch.device(mesh.device_type))
+            shards = Shards(model, mesh, objective.group, objective.layout, memory)
+        everything = shards.parameters if shards else dict[str, Tensor](model.named_parameters())
         chosen = parameters.look_up(everything, objective.layout)
         device = next(iter(everything.values())).device
         like = torch.empty(
@@ -73,7 +88,7 @@ class Plan:
             *(p.dtype for p in everything.values()),
         ):
             precision = "medium"
-        settings = objective.seed, autocast, objective.micro_batch, precision
+        settings = objective.seed, autocast, shards, objective.micro_batch, precision
         return cls(label, chosen, like, memory, *settings, **options)
 
     @property

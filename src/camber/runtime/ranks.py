@@ -5,18 +5,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from camber.autograd.fsdp import is_dtensor
 from camber.autograd.tensors import noise_like, rounding, widened
 from camber.base.errors import CamberError
 from camber.objective.losses.base import BatchLoss
-from camber.runtime.retry import OutOfMemory
 
+Result = TypeVar("Result")
 Sums = dict[Any, Tensor]
 
 _REDUCTIONS = (None, "mean", "sum")
@@ -25,6 +26,19 @@ _FIELDS, _SKETCH = 8, 4  # The numbers that a rank reports, and those that stand
 
 class EmptyData(CamberError):
     """No rank has a sample."""
+class OutOfMemory(CamberError):
+    """A pass ran out of memory. With a `group`, all ranks raise it at the end of that pass.
+
+    Attributes:
+        samples: How many the rank that failed was running at once.
+    """
+
+    def __init__(self, samples: int = 1) -> None:
+        super().__init__(
+            f"The device ran out of memory with {samples} sample{'s' * (samples != 1)} at once. "
+            "Lower `micro_batch` or `memory`, use smaller batches, or free some of its memory."
+        )
+        self.samples = samples
 
 
 @dataclass(frozen=True)
@@ -104,13 +118,27 @@ def gather(group: Any, item: Any) -> list[Any]:
     if group is None:
         return [item]
     items = [None] * world_size(group)
-    with _communicating():
+    with communicating():
         dist.all_gather_object(items, item, group)
     return items
 
 
+def together(group: Any, function: Callable[[], Result]) -> list[Result]:
+    """What the function returns on each rank. If it raises on one, all raise."""
+    try:
+        own = function()
+    except Exception as error:
+        gather(group, (None, f"{type(error).__name__}: {error}"))
+        raise
+    answers = gather(group, (own, None))
+    for index, (_, failure) in enumerate(answers):
+        if failure is not None:
+            raise CamberError(f"Rank {index} failed: {failure}")
+    return [answer for answer, _ in answers]
+
+
 @contextmanager
-def _communicating() -> Iterator[None]:
+def communicating() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -125,6 +153,8 @@ def checksum(model: nn.Module) -> int:
     frozen = (b for m in model.modules() if not m.training for b in m.buffers(recurse=False))
     found = 0
     for tensor in (*model.parameters(), *(buffer for buffer in frozen if id(buffer) in stored)):
+        if is_dtensor(tensor):  # Each rank has another shard.
+            continue
         values = tensor.detach().cpu().to_dense().contiguous().view(-1)
         found = zlib.crc32(values.view(torch.uint8).numpy().data, found)
     return found
@@ -153,16 +183,12 @@ class Ranks:
         try:
             yield
         except Exception as error:
-            failure = error.samples if isinstance(error, OutOfMemory) else -1
+            code = error.samples if isinstance(error, OutOfMemory) else -1
             if self.group is not None and zeros is not None:
-                failures = self._exchange(zeros(), [failure] + [0.0] * (_FIELDS + _SKETCH - 1))[1][
-                    :, 0
-                ]
-            else:
-                answers = gather(self.group, ({}, failure, f"{type(error).__name__}: {error}"))
-                failures = np.array([answer[1] for answer in answers])
-            if failure > 0 and self.group is not None:
-                _raise_for(failures)  # The ranks try again only if all do, and in the same way.
+                self._exchange(zeros(), [1.0] + [0.0] * (_FIELDS + _SKETCH - 1))
+            answers = gather(self.group, ({}, code, f"{type(error).__name__}: {error}"))
+            if code > 0 and self.group is not None:
+                _raise_for(answers)  # The ranks try again only if all do, and in the same way.
             raise
 
     def complete(self, sums: Sums) -> Sums:
@@ -171,10 +197,7 @@ class Ranks:
             return sums
         shapes = {key: (tuple(value.shape), value.dtype) for key, value in sums.items()}
         answers = gather(self.group, (shapes, 0, None))
-        for index, (_, failure, message) in enumerate(answers):
-            if failure < 0:
-                raise CamberError(f"Rank {index} failed: {message}")
-        _raise_for(np.array([answer[1] for answer in answers]))
+        _raise_for(answers)
         return {
             key: sums[key] if key in sums else self._like.new_zeros(shape, dtype=dtype)
             for shapes, *_ in answers
@@ -200,7 +223,8 @@ class Ranks:
             :_FIELDS
         ]
         sketches, kinds = reports[:, _FIELDS:], {int(code) for code in reductions} - {0}
-        _raise_for(failed)
+        if failed.any():
+            _raise_for(gather(self.group, ({}, 0, None)))
         if len(set(checksums)) > 1:
             raise CamberError(
                 "The ranks hold different parameter values or buffers. Broadcast them first."
@@ -222,19 +246,20 @@ class Ranks:
         rows[rank(self.group)] = report
         header = self._like.new_tensor(rows.view(np.uint16).ravel().tolist())
         packed = torch.cat([header, *(value.flatten().to(self._like) for value in sums.values())])
-        with _communicating():
+        with communicating():
             dist.all_reduce(packed, group=self.group)
         header, *parts = packed.split([len(header), *(value.numel() for value in sums.values())])
         summed = {k: p.view(v.shape).to(v) for (k, v), p in zip(sums.items(), parts, strict=True)}
         return summed, np.array(header.tolist(), np.uint16).view(np.float64).reshape(rows.shape)
 
 
-def _raise_for(failures: np.ndarray) -> None:
-    """Takes each rank's 0, or the samples at which it ran out of memory, or -1 for other errors."""
-    if failures.min() < 0:
-        raise CamberError("Another rank failed; its own error names the cause.")
-    if failures.max() > 0:
-        raise OutOfMemory(int(failures.max()))
+def _raise_for(answers: list[tuple[Any, int, str | None]]) -> None:
+    """A rank's code is 0, or the samples at which it ran out of memory, or -1 for another error."""
+    for index, (_, code, message) in enumerate(answers):
+        if code < 0:
+            raise CamberError(f"Rank {index} failed: {message}")
+    if samples := max(code for _, code, _ in answers):
+        raise OutOfMemory(samples)
 
 
 def _sketch(vector: Tensor | None) -> list[float]:

@@ -6,28 +6,14 @@ from typing import TypeVar
 
 import torch
 
-from camber.base.errors import CamberError, warn
+from camber.base.errors import warn
 from camber.objective.objective import Objective
 from camber.runtime.plan import Plan
+from camber.runtime.ranks import OutOfMemory
 
 Result = TypeVar("Result")
 
 _HALVINGS_OF_MEMORY = 3
-
-
-class OutOfMemory(CamberError):
-    """A pass ran out of memory. With a `group`, all ranks raise it at the end of that pass.
-
-    Attributes:
-        samples: How many the rank that failed was running at once.
-    """
-
-    def __init__(self, samples: int = 1) -> None:
-        super().__init__(
-            f"The device ran out of memory with {samples} sample{'s' * (samples != 1)} at once. "
-            "Lower `micro_batch` or `memory`, use smaller batches, or free some of its memory."
-        )
-        self.samples = samples
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -223,6 +223,8 @@ class Weighting:
             other.arguments = batches.on_device(other.arguments, self.evaluator.plan.like.device)
             failure = self._mismatch(last[0], other, last[1], "ranks' batches")
             failure = failure if scheme == self.scheme else "the ranks find different weights"
+        if shards := self.evaluator.plan.shards:
+            shards.exchange.settle()  # Another rank may be running the model.
         _refuse(next(filter(None, ranks.gather(group, failure)), None))
 
     def _schemes(self, hint: float | None) -> list[_Scheme]:

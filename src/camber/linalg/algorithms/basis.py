@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 from array_api_compat import is_jax_namespace
 
-from camber.linalg.algorithms.products import Products, host, norm
+from camber.linalg.algorithms.products import Products, host
 from camber.linalg.layout import Array
 
 _ROTATED_COLUMNS = 2**14  # so many columns of the buffer stay in the processor's cache
@@ -30,7 +30,7 @@ class Basis:
 
     def _allocate(self, rows: int) -> Array:
         products, allocate = self.products, self.xp.zeros if self._padded else self.xp.empty
-        return allocate((rows, products.size), dtype=products.dtype, device=products.device)
+        return allocate((rows, products.space.length), dtype=products.dtype, device=products.device)
 
     def grow(self, capacity: int) -> None:
         """Move the rows into a larger buffer."""
@@ -55,7 +55,8 @@ class Basis:
         """The inner products of a (P,) vector or (k, P) rows with the first `count` rows."""
         count = self.count if count is None else count
         rows = self._rows if self._padded else self._rows[:count]
-        return host(rows @ vectors if vectors.ndim == 1 else vectors @ rows.T)[..., :count]
+        own = rows @ vectors if vectors.ndim == 1 else vectors @ rows.T
+        return host(self.products.space.total(own))[..., :count]
 
     def combine(self, weights: np.ndarray, first: int = 0) -> Array:
         """Σᵢ weights[…, i] · row[first + i]."""
@@ -88,7 +89,7 @@ class Basis:
             weights = self.coefficients(vector)
             vector = self.subtract(vector, weights)
             coordinates += weights
-            length = norm(self.xp, vector)
+            length = self.products.space.norm(vector)
             if length <= negligible or self.count == self.products.size:
                 break
             if length >= math.hypot(*weights):
@@ -106,8 +107,8 @@ class Basis:
             self._rows = self.combine(whole)
         else:
             weights = self.products.array(matrix)
-            step = max(_ROTATED_COLUMNS, self.products.size // _MOST_PIECES)
-            for start in range(0, self.products.size, step):
+            step = max(_ROTATED_COLUMNS, self._rows.shape[1] // _MOST_PIECES)
+            for start in range(0, self._rows.shape[1], step):
                 span = slice(start, start + step)
                 self._rows[first:last, span] = weights @ self._rows[first : self.count, span]
         self.count = last

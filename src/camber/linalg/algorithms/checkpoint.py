@@ -4,9 +4,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from camber.base import storage
 from camber.base.errors import CamberError
-from camber.linalg.algorithms.products import Products, norm
+from camber.linalg.algorithms.products import Products
 
 _KIND = "eigh checkpoint"
 _WAY_OUT = "Delete it to start again, or choose another path."
@@ -26,8 +25,11 @@ class Checkpoint:
     ) -> None:
         self.path, self.products = Path(path), products
         self.settings = {**settings, "size": products.size, "seed": products.seed}
+        self.settings["sharded"] = products.space.is_sharded or None
+        if products.space.is_sharded:  # The default follows from the number of ranks.
+            self.settings.pop("basis_size", None)
         # The product below waits for all ranks, so none writes before all have read.
-        found = storage.read(path) if self.path.exists() else None
+        found = products.space.read(path)
         self.fingerprint = products.uncounted(products.operator, products.signs(range(1))[0])
         self.state = None
         if found is not None:
@@ -39,14 +41,14 @@ class Checkpoint:
         products = self.products
         if not isinstance(found, dict) or found.get("kind") != _KIND:
             raise CamberError(f"{self.path} is not a checkpoint of eigh. Choose another path.")
-        for name, value in self.settings.items():
+        for name, value in reversed(self.settings.items()):
             if found["settings"].get(name) != value:
                 raise CamberError(
                     f"The checkpoint {self.path} is from another problem: its {name} is "
                     f"{found['settings'].get(name)!r}, not {value!r}. {_WAY_OUT}"
                 )
-        gap = norm(products.xp, products.array(found["fingerprint"]) - self.fingerprint)
-        if gap > min(100 * products.rounding, 0.02) * norm(products.xp, self.fingerprint):
+        gap = products.space.norm(products.array(found["fingerprint"]) - self.fingerprint)
+        if gap > min(100 * products.rounding, 0.02) * products.space.norm(self.fingerprint):
             raise CamberError(
                 f"The checkpoint {self.path} is from another problem: the matrix has changed "
                 f"(other parameters, data or loss). {_WAY_OUT}"
@@ -55,4 +57,6 @@ class Checkpoint:
     def save(self, state: dict[str, Any]) -> None:
         self.saved_at = self.products.count
         header = {"kind": _KIND, "settings": self.settings, "matvecs": self.saved_at}
-        storage.write(self.path, {**header, "fingerprint": self.fingerprint, "state": state})
+        self.products.space.write(
+            self.path, {**header, "fingerprint": self.fingerprint, "state": state}
+        )

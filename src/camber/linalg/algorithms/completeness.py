@@ -3,7 +3,6 @@
 import math
 
 from camber.linalg.algorithms.basis import Basis
-from camber.linalg.algorithms.products import dot, norm
 from camber.linalg.layout import Array
 
 # A missing eigenvector escapes only if a random vector has less than this fraction of the usual
@@ -49,16 +48,16 @@ def find_beyond(
     """
     products, xp = basis.products, basis.xp
     current = basis.project_out(basis.project_out(start, known), known)
-    current = current / norm(xp, current)
+    current = current / products.space.norm(current)
     previous, beta = xp.zeros_like(current), 0.0
     enough = (products.size - known) / _ESCAPE**2
     sides = {s: (_Polynomials(s * threshold), _Polynomials(s * t)) for s, t in limits.items()}
     witnesses = dict.fromkeys(sides, current)
     while sides and products.count < max_matvecs:
         following = products(current) - beta * previous
-        alpha = dot(xp, current, following)
+        alpha = products.space.dot(current, following)
         following = basis.project_out(following - alpha * current, known)
-        old_beta, beta = beta, norm(xp, following)
+        old_beta, beta = beta, products.space.norm(following)
         previous, current = current, following / beta if beta else following
         for side, (near, far) in list(sides.items()):
             at_threshold, at_limit = near.following(alpha, old_beta), far.following(alpha, old_beta)

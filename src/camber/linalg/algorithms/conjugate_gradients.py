@@ -11,6 +11,7 @@ from camber.base.errors import CamberError, InvalidArgument
 from camber.linalg.algorithms.products import host
 from camber.linalg.arrays import convert, epsilon
 from camber.linalg.layout import Array
+from camber.linalg.space import Space
 
 Function = Callable[[Array], Array]
 
@@ -22,7 +23,10 @@ class Systems:
     each block of each row is one.
     """
 
-    def __init__(self, like: Array, runs: Sequence[int] | None = None) -> None:
+    def __init__(
+        self, like: Array, runs: Sequence[int] | None = None, space: Space | None = None
+    ) -> None:
+        self._space = space or Space(like.shape[-1])
         self.xp: Any = array_namespace(like)
         self._kind = (self.xp, like.dtype, device(like))
         runs = [like.shape[-1]] if runs is None else runs
@@ -43,7 +47,7 @@ class Systems:
     def dots(self, u: Array, v: Array) -> np.ndarray:
         """The inner product within each system, of shape (…, runs)."""
         sums = [self.xp.sum(piece, axis=-1) for piece in self._split(u * v)]
-        dots = host(self.xp.concat(sums, axis=-1))
+        dots = host(self._space.total(self.xp.concat(sums, axis=-1)))
         if not np.isfinite(dots).all():
             raise CamberError(
                 "The linear system holds NaN or infinity. Look for them in the right-hand side, "
@@ -108,6 +112,7 @@ def conjugate_gradients(
     atol: float = 0.0,
     runs: Sequence[int] | None = None,
     precondition: Function | None = None,
+    space: Space | None = None,
 ) -> Iterate:
     """Solve A x = b from x = 0, with one product per step for all systems together.
 
@@ -124,8 +129,9 @@ def conjugate_gradients(
         atol: See `tol`.
         runs: The sizes of the diagonal blocks of A, if they are to take their own steps.
         precondition: Applies an approximate inverse, which has the same blocks.
+        space: Where the vectors' other entries are, if they are sharded.
     """
-    systems = Systems(b, runs)
+    systems = Systems(b, runs, space)
     lengths = systems.norms(b)
     least = ratio(atol, lengths)
     active = (lengths > 0) & (np.maximum(current_tolerance(tol), least) < 1)

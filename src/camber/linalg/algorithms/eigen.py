@@ -18,7 +18,7 @@ from camber.linalg.algorithms.checkpoint import Checkpoint
 from camber.linalg.algorithms.convergence import Goal
 from camber.linalg.algorithms.lanczos import Lanczos
 from camber.linalg.algorithms.power import Power
-from camber.linalg.algorithms.products import Products, checked_tolerance, row_norms
+from camber.linalg.algorithms.products import Products, checked_tolerance
 from camber.linalg.arrays import detached, finite_scalar
 from camber.linalg.derivatives import first_order_only, refusing_gradient, with_gradient_of
 from camber.linalg.layout import Array
@@ -110,6 +110,7 @@ def eigh(
     else:
         if basis_size is not None or not search:
             raise InvalidArgument('basis_size and search need method="lanczos".')
+        products.operator._require_whole('method="power"')
         solver = Power(products, k, _SIDES[which], goal, momentum, minibatch)
         least = solver.width
     if budget < least:
@@ -151,7 +152,7 @@ def _start_rows(products: Products, start: Any) -> Array:
     vectors = start.vectors if isinstance(start, Eigenpairs) else start
     flat = A._flatten(vectors) if isinstance(vectors, Mapping) else vectors
     rows = detached(A._columns(flat, products.dtype)).T
-    lengths = row_norms(products.xp, rows)
+    lengths = np.array(list(map(products.space.norm, rows)))
     if not (lengths.size and np.isfinite(lengths).all() and lengths.all()):
         raise InvalidArgument("start must hold finite vectors that are not zero.")
     return rows / products.array(lengths[:, None])
@@ -167,10 +168,10 @@ def _conclude(solver: Lanczos | Power) -> Eigenpairs:
     converged = bool(solver.complete and (residuals <= goals).all())
     if not converged:
         warn(_shortfall(solver, values, residuals, goals), ConvergenceWarning)
-    found, vectors = products.array(values), rows.T
+    found, vectors = products.array(values), products.space.publish(rows.T)
     if products.tracked:
         # The derivative of an eigenvalue is that of vᵀAv with its eigenvector v held fixed.
-        quotients = products.xp.sum(rows * products.with_graph(rows), axis=1)
+        quotients = products.space.total(products.xp.sum(rows * products.with_graph(rows), axis=1))
         found = first_order_only(with_gradient_of(found, quotients), "An eigenvalue from eigh")
         message = "The eigenvectors from eigh are not differentiable. Detach them, or use .values."
         vectors = refusing_gradient(vectors, quotients, message)

@@ -11,13 +11,17 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from camber.base.errors import require_count
 from camber.base.float32 import at_full_precision
 from camber.linalg.algorithms.basis import Basis
-from camber.linalg.algorithms.products import Products, norm
+from camber.linalg.algorithms.products import Products
+from camber.linalg.arrays import convert
 from camber.linalg.derivatives import constant, with_gradient_of
 from camber.linalg.layout import Array
 from camber.linalg.results import Estimate
+from camber.linalg.space import Space
 
 _WORK_VECTORS = 12
 _LEAST_SKETCH = 4
@@ -36,7 +40,7 @@ def trace(A: Any, matvecs: int = 100, *, seed: int = 0, create_graph: bool = Fal
             of a plain Hutchinson estimate from as many products, which is unbiased.
     """
     products = Products(A, "trace", seed=seed, symmetric=False, create_graph=create_graph)
-    found = _estimate(products, matvecs, lambda entries: products.xp.sum(entries, axis=-1))
+    found = _estimate(products, matvecs, lambda x: products.space.total(products.xp.sum(x, axis=-1)))
     if not create_graph or matvecs >= products.size or hasattr(products.operator, "diagonal"):
         return found
     probes = products.signs(range(matvecs))
@@ -54,7 +58,9 @@ def diagonal(A: Any, matvecs: int = 100, *, seed: int = 0) -> Estimate:
         seed: Fixes the probes.
     """
     products = Products(A, "diagonal", seed=seed, symmetric=False)
-    return _estimate(products, matvecs, lambda entries: entries)
+    found = _estimate(products, matvecs, lambda entries: entries)
+    publish = products.space.publish
+    return Estimate(publish(found.value), publish(found.stderr), found.matvecs)
 
 
 def widening(samples: int) -> float:
@@ -62,6 +68,11 @@ def widening(samples: int) -> float:
     from scipy.special import ndtr, stdtrit
 
     return float(stdtrit(samples - 1, ndtr(2))) / 2 if samples > 1 else math.inf
+
+
+def _size(array: Array) -> float:
+    """The norm of the entries that are here."""
+    return Space(0).norm(array)
 
 
 class _Mean:
@@ -77,7 +88,7 @@ class _Mean:
             self.count += 1
             step = sample - self.value
             self.value = self.value + step / self.count
-            unit = max(self.unit, norm(self.xp, step), 1e-30)
+            unit = max(self.unit, _size(step), 1e-30)
             self._squares = self._squares * (self.unit / unit) ** 2
             self._squares += (step / unit) ** 2 * (1 - 1 / self.count)
             self.unit = unit
@@ -118,16 +129,18 @@ def _chunks(first: int, last: int, width: int) -> Iterator[range]:
 
 
 def _exact_diagonal(products: Products) -> Array:
-    xp, pieces = products.xp, []
-    positions = xp.arange(products.size, device=products.device)
+    xp, diagonal, counter = products.xp, products.array(0.0), iter(range(products.size))
+    own = products.space.own(lambda count: np.fromiter(counter, np.int32, count))
+    positions = convert(own, xp, xp.int32, products.device)
     for chunk in _chunks(0, products.size, products.width):
-        units = products.array(positions[chunk.start : chunk.stop, None] == positions)
+        chosen = xp.arange(chunk.start, chunk.stop, device=products.device)
+        units = products.array(chosen[:, None] == positions)
         if not products.tracked:
             images = products(units)
         if products.tracked:  # which the first product shows
             images = products.with_graph(units)
-        pieces.append(xp.sum(units * images, axis=1))
-    return xp.concat(pieces)
+        diagonal = diagonal + xp.sum(units * images, axis=0)
+    return diagonal
 
 
 def _sample(
@@ -144,7 +157,7 @@ def _sample(
         images = products(probes)
         plain.add(reduce(probes * images))
         for i in range(len(chunk)):
-            basis.extend(images[i], products.rounding * norm(xp, images[i]))
+            basis.extend(images[i], products.rounding * products.space.norm(images[i]))
 
     # With Π the projection on the basis and Q = I − Π, a symmetric A is AΠ + ΠAQ + QAQ, whose
     # first two terms follow from the products with the basis. Any other A is AΠ + AQ.
@@ -161,9 +174,14 @@ def _sample(
     del basis, probes, images
 
     value, error = known + deflated.value, deflated.error()
-    if plain.count >= _LEAST_MIXED and (spread := norm(xp, error)):
+    if plain.count >= _LEAST_MIXED and (
+        spread := (products.space.norm if error.ndim else _size)(error)
+    ):
         plain_error = plain.error()
-        share = (spread / math.hypot(spread, norm(xp, plain_error))) ** 2
+        share = (
+            spread
+            / math.hypot(spread, (products.space.norm if plain_error.ndim else _size)(plain_error))
+        ) ** 2
         value = (1 - share) * value + share * plain.value
         error = xp.hypot((1 - share) * error, share * plain_error)
     return value, xp.hypot(error, 2 * products.rounding * value)

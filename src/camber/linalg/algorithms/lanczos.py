@@ -17,7 +17,7 @@ from camber.base.errors import CamberError
 from camber.linalg.algorithms.basis import Basis
 from camber.linalg.algorithms.completeness import find_beyond
 from camber.linalg.algorithms.convergence import Goal, may_hide_outlier, ranked
-from camber.linalg.algorithms.products import Products, dot
+from camber.linalg.algorithms.products import Products
 from camber.linalg.layout import Array
 
 _ASYMMETRY_REFUSED = 0.05
@@ -172,7 +172,7 @@ class Lanczos:
         product = self.products(vector)
         # With the known terms taken off first, one pass of Gram-Schmidt is nearly always enough.
         first = int(np.argmax(np.append(known, 1) != 0))
-        known = np.append(known, dot(basis.xp, vector, product))
+        known = np.append(known, self.products.space.dot(vector, product))
         rest = basis.subtract(product, known[first:], first)
         column = basis.extend(rest, 0.1 * self.products.rounding * math.hypot(*known))
         self.noise = max(self.noise, math.hypot(*column[:j]))
@@ -268,7 +268,7 @@ class Lanczos:
             setattr(self, name, state[name])
         if len(state["H"]) > self.basis.capacity:
             self._grow(len(state["H"]))
-        self.projection = state["H"]
+        self.projection = np.pad(state["H"], (0, self.basis.capacity - len(state["H"])))
         for row in state["rows"]:
             self.basis.append(self.products.array(row))
 

@@ -14,18 +14,25 @@ from camber.linalg.algorithms.conjugate_gradients import (
 )
 from camber.linalg.arrays import epsilon
 from camber.linalg.layout import Array
+from camber.linalg.space import Space
 
 _STEPS_PER_CHECK = 10
 
 
 def minres(
-    multiply: Function, b: Array, *, tol: Any, max_steps: int, precondition: Function | None = None
+    multiply: Function,
+    b: Array,
+    *,
+    tol: Any,
+    max_steps: int,
+    precondition: Function | None = None,
+    space: Space | None = None,
 ) -> Iterate:
     """Solve A x = b for each row of b, with the arguments of `conjugate_gradients`.
 
     Lanczos makes A tridiagonal, and one Givens rotation per step keeps the QR factors of that.
     """
-    systems = Systems(b)
+    systems = Systems(b, space=space)
     times, rounding = systems.times, epsilon(systems.xp, b.dtype)
     lengths = systems.norms(b)
     following = times(ratio(1.0, lengths), b)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from camber.linalg.algorithms.convergence import Goal, may_hide_outlier, ranked
-from camber.linalg.algorithms.products import Products, host, norm, row_norms
+from camber.linalg.algorithms.products import Products, host
 from camber.linalg.layout import Array
 
 # Guards are vectors beyond the k wanted ones. They separate λ from −λ, and show where the unwanted
@@ -99,11 +99,11 @@ class Power:
         turn = products.array(coordinates.T)
         self.rows, self.previous, images = turn @ self.rows, turn @ self.previous, turn @ images
         errors = images[:k] - products.array(self.values[:k, None]) * self.rows[:k]
-        self.residuals = row_norms(products.xp, errors)
+        self.residuals = np.array(list(map(products.space.norm, errors)))
         self.scale = max(self.scale, float(np.abs(self.values).max()))
         # If the last guard mixes both ends of the unwanted eigenvalues, its residual is about half
         # their distance.
-        spread = norm(products.xp, images[-1] - float(self.values[-1]) * self.rows[-1])
+        spread = products.space.norm(images[-1] - float(self.values[-1]) * self.rows[-1])
         mixed = spread > scores[-1] - self.far_end
         self.far_end = min(self.far_end, float(scores[-1]) - (spread if mixed else 0.0))
         if scores[:k].sum() < self.best - self.floor:  # the batches were too noisy for this rate

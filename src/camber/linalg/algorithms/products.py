@@ -1,6 +1,8 @@
 """What every algorithm starts from: checked products, seeded probes and safe norms."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -21,6 +23,7 @@ from camber.linalg.dense import to_operator
 from camber.linalg.derivatives import is_tracked, refusing_gradient, require_not_traced
 from camber.linalg.layout import Array
 from camber.linalg.operator import Operator
+from camber.linalg.space import Space
 
 # Sizes follow from a fixed budget, not from the free memory, so that every run and every rank
 # takes the same steps.
@@ -69,11 +72,14 @@ class Products:
             raise InvalidArgument(f"seed must be an integer that is not negative, not {seed!r}.")
         self.xp: Any = A.xp
         self.device: Any = A.device
-        self.size: int = A.shape[0]
+        self.space: Space = A.space
+        self.size: int = self.space.size
         self.dtype: Any = working_dtype(A.xp, A.dtype)
+        if create_graph:
+            A._require_whole("create_graph")
         self.tracked: bool = create_graph
         self._differentiable: Operator = A._with_graph() if create_graph else A
-        self.vector_bytes: int = self.size * itemsize(self.dtype)
+        self.vector_bytes: int = self.space.longest * itemsize(self.dtype)
         self.width: int = max(1, min(_CHUNK_VECTORS, _CHUNK_BYTES // self.vector_bytes))
         self.label: str = label
         self.seed: int = int(seed)
@@ -117,7 +123,7 @@ class Products:
         require_not_traced(self.label, product)
         self.tracked = self.tracked or is_tracked(product)
         product = self.array(detached(product))
-        if not math.isfinite(float(self.xp.sum(product))):
+        if not math.isfinite(float(self.space.total(self.xp.sum(product)))):
             raise CamberError(
                 f"A product with {self.operator!r} holds NaN or infinity. Look for them in the "
                 "model and the data, or use a wider dtype if it overflows."
@@ -149,11 +155,15 @@ class Products:
 
     def normal(self, index: int) -> Array:
         """A (P,) Gaussian vector, which depends on the seed and the index alone."""
-        return self.array(self._generator(index).standard_normal(self.size, dtype=np.float32))
+        draw: Any = partial(self._generator(index).standard_normal, dtype=np.float32)
+        return self.array(self.space.own(draw))
 
     def signs(self, indices: range) -> Array:
         """A row of random signs for each index, which depends on the seed and that index alone."""
         draws = [self._generator(index).bytes((self.size + 7) // 8) for index in indices]
+        if self.space.is_sharded:
+            bits = np.stack([self.space.own(_bit_reader(draw)) for draw in draws])
+            return 2 * self.array(bits) - 1
         # Packed bits are sent to the device and unpacked there: sending floats would stall a GPU.
         xp, packed = self.xp, np.frombuffer(b"".join(draws), dtype=np.uint8)
         rows = xp.astype(convert(packed, xp, xp.uint8, self.device), xp.int32)
@@ -177,6 +187,18 @@ class Products:
         )
 
 
+def _bit_reader(data: bytes) -> Callable[[int], np.ndarray]:
+    """A function that gives the next so many bits."""
+    packed, position = np.frombuffer(data, np.uint8), 0
+
+    def read(count: int) -> np.ndarray:
+        nonlocal position
+        (start, skipped), position = divmod(position, 8), position + count
+        return np.unpackbits(packed[start : position // 8 + 1])[skipped : skipped + count]
+
+    return read
+
+
 def checked_tolerance(tol: float | None) -> float | None:
     if tol is not None and not 0 <= (tol := finite_scalar("tol", tol)) < 1:
         raise InvalidArgument(f"tol is relative, so it must be in [0, 1), not {tol}.")
@@ -186,25 +208,3 @@ def checked_tolerance(tol: float | None) -> float | None:
 def host(array: Array) -> np.ndarray:
     """A small array as NumPy float64, in which the algorithms do their scalar work."""
     return to_numpy(array).astype(np.float64)
-
-
-def dot(xp: Any, u: Array, v: Array) -> float:
-    """⟨u, v⟩ by pairwise summation, which stays accurate over millions of float32 entries."""
-    return float(xp.sum(u * v))
-
-
-def norm(xp: Any, vector: Array) -> float:
-    """The Euclidean norm, also where the squares would overflow or underflow."""
-    with np.errstate(over="ignore", under="ignore"):
-        squared = dot(xp, vector, vector)
-        if 1e-20 < squared < 1e36:
-            return math.sqrt(squared)
-        largest = float(xp.max(xp.abs(vector)))
-        if largest < 1e4 * float(xp.finfo(vector.dtype).smallest_normal):
-            return 0.0
-        scaled = vector / largest
-        return largest * math.sqrt(dot(xp, scaled, scaled))
-
-
-def row_norms(xp: Any, rows: Array) -> np.ndarray:
-    return np.array([norm(xp, row) for row in rows])

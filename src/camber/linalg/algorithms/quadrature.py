@@ -13,7 +13,7 @@ from camber.base.errors import CamberError, ConvergenceWarning, require_count, w
 from camber.base.float32 import at_full_precision
 from camber.linalg.algorithms.basis import Basis
 from camber.linalg.algorithms.estimators import widening
-from camber.linalg.algorithms.products import Products, dot, host, norm
+from camber.linalg.algorithms.products import Products, host
 from camber.linalg.derivatives import Scalar, constant, is_tracked, scalar, with_gradient_of
 from camber.linalg.kronecker.damping import Damping
 from camber.linalg.layout import Array
@@ -41,14 +41,14 @@ class _Chain:
         self.exhausted = False
 
     def advance(self, product: Array) -> None:
-        xp = self.products.xp
+        space = self.products.space
         following = product - self.betas[-1] * self.previous
-        self.alphas.append(dot(xp, self.current, following))
+        self.alphas.append(space.dot(self.current, following))
         following = following - self.alphas[-1] * self.current
         if self.basis is not None:
             self.basis.append(self.current)
             following = self.basis.project_out(following)
-        beta = norm(xp, following)
+        beta = space.norm(following)
         # What is left is judged against this product, not against ‖A‖: below a large outlier, the
         # whole rest of the spectrum would pass for rounding.
         scale = math.hypot(self.alphas[-1], self.betas[-1])
@@ -157,7 +157,8 @@ def logdet(
         return Estimate(products.array(operator.logdet(damping)), products.array(0.0), 0)
     damping = scalar("damping", damping, products.xp, products.dtype, products.device)
     attempts = _DEFAULT_STEPS if steps is None else (steps,)
-    if size <= min(probes * attempts[0], _LARGEST_DENSE, products.affordable):
+    is_small = size <= min(probes * attempts[0], _LARGEST_DENSE, products.affordable)
+    if is_small and not products.space.is_sharded:
         return Estimate(_exact_logdet(products, damping), products.array(0.0), size)
 
     shift = float(constant(damping))

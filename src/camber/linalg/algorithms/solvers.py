@@ -88,6 +88,7 @@ def solve(
     """
     if isinstance(damping, Mapping | list | tuple):
         A = to_operator(A, differentiable=True)
+        A._require_whole("A damping for each parameter")
         blocks = A if isinstance(A, KroneckerOperator) else preconditioner
         A = A + Constant(damping_matrix(A, damping, blocks))
         if isinstance(preconditioner, KroneckerOperator):
@@ -127,10 +128,11 @@ def solve(
             f"{products.count} products. {obstacle}",
             ConvergenceWarning,
         )
+    form = (lambda x: x) if products.space.accept(b) is b else products.space.publish
     if not isinstance(b, Mapping) and b.ndim == 2:
-        return Solution(x.T, products.array(errors[:, 0]), products.count, not obstacle)
+        return Solution(form(x.T), products.array(errors[:, 0]), products.count, not obstacle)
     layout = products.operator.column_layout
-    x = layout.unflatten(x[0]) if layout and isinstance(b, Mapping) else x[0]
+    x = layout.unflatten(x[0]) if layout and isinstance(b, Mapping) else form(x[0])
     return Solution(x, products.array(errors[0, 0]), products.count, not obstacle)
 
 
@@ -157,7 +159,7 @@ class _Solver:
         self.products, self.b, self.damping, self._tol = products, b, damping, tol
         self.iterate = minres if method == "minres" else conjugate_gradients
         self.precondition, self.max_matvecs = precondition, max_matvecs
-        self.systems = Systems(b)
+        self.systems = Systems(b, space=products.space)
         self.lengths = self.systems.norms(b)
         self.x, self.residual, self.errors = products.xp.zeros_like(b), b, np.sign(self.lengths)
 
@@ -231,6 +233,7 @@ class _Solver:
             tol=reductions,
             max_steps=self.steps_left,
             precondition=self.precondition,
+            space=self.products.space,
         )
         residual = self.b - self.multiply(self.x + found.x)
         errors = ratio(self.systems.norms(residual), self.lengths)
@@ -264,6 +267,8 @@ def _approximate_inverse(products: Products, given: Any, damping: float) -> Func
     if hasattr(given, "inverse") and not is_array_api_obj(given):
         given = given.inverse(damping)
     A = products.operator
+    if callable(given):
+        A._require_whole("A function as the preconditioner")
     M = (
         FunctionOperator(given, A.shape, products.array([]))
         if callable(given)

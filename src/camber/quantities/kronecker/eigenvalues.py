@@ -12,7 +12,7 @@ from camber.per_sample.gradient import SampleGradient
 from camber.quantities.job import Job
 from camber.quantities.kronecker.assembly import sites_by_name
 from camber.quantities.kronecker.factors import FactorReducer
-from camber.quantities.kronecker.sites import Site, find_sites
+from camber.quantities.kronecker.sites import Site
 from camber.quantities.reducer import Column, SumOverRanks, reduces
 from camber.runtime.micro_batch import MicroBatch
 from camber.runtime.ranks import Counts
@@ -23,14 +23,15 @@ class EigenvalueReducer(FactorReducer):
     def __init__(self, quantity: EKFAC, job: Job) -> None:
         super().__init__(quantity, job)
         self._factors: KroneckerOperator | None = None
+        self._is_refitting = False
         # For each parameter, the blocks that contain it and are refitted, with their sites.
         self._blocks: dict[str, list[tuple[KroneckerBlock, list[Site]]]] = {}
 
     def update(self, micro_batch: MicroBatch, gradients: Gradients, column: Column) -> None:
-        if self._factors is None:
+        if not self._is_refitting:
             return super().update(micro_batch, gradients, column)
-        uses = find_sites(gradients)
-        blocks = {entry[0].run: entry for name in gradients for entry in self._blocks.get(name, ())}
+        uses = self._sites(gradients)
+        blocks = {entry[0].run: entry for name in gradients for entry in self._blocks_of(name)}
         for run, (block, (site, *others)) in blocks.items():
             squares = None
             if not others and site in uses:
@@ -38,8 +39,16 @@ class EigenvalueReducer(FactorReducer):
             self.accumulate(run, _from_gradients(block, gradients) if squares is None else squares)
 
     def merge(self, counts: Counts, sum_over_ranks: SumOverRanks) -> bool:
-        if self._factors is not None or not super().merge(counts, sum_over_ranks):
-            return self._factors is not None
+        if self._is_refitting or not super().merge(counts, sum_over_ranks):
+            return self._is_refitting
+        self._is_refitting = True
+        self._decompose(counts)
+        return False
+
+    def _blocks_of(self, name: str) -> list[tuple[KroneckerBlock, list[Site]]]:
+        return self._blocks.get(name, [])
+
+    def _decompose(self, counts: Counts) -> None:
         sites, self._factors = sites_by_name(self.sums), super().finalize(counts)
         self.reset()
         for block in self._factors.parts:
@@ -47,7 +56,6 @@ class EigenvalueReducer(FactorReducer):
                 block.eigenbases()  # This caches them now, while no graph takes memory.
                 for run in block.runs:
                     self._blocks.setdefault(run.name, []).append((block, own))
-        return False
 
     def finalize(self, counts: Counts) -> KroneckerOperator:
         assert self._factors is not None

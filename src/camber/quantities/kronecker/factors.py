@@ -111,7 +111,7 @@ class FactorReducer(Reducer):
 
     def update(self, micro_batch: MicroBatch, gradients: Gradients, column: Column) -> None:
         require_convex(column, "Kronecker factors")
-        sites = find_sites({n: g for n, g in gradients.items() if n not in self.unstructured})
+        sites = self._sites({n: g for n, g in gradients.items() if n not in self.unstructured})
         structured = {site.name for site in sites}
         for name, gradient in gradients.items():
             if name not in structured and 0 not in gradient.shape:
@@ -131,6 +131,12 @@ class FactorReducer(Reducer):
                 # No inputs need be held, unless later cotangents may reach more of the rows.
                 if self._has_one_column or self._rows[site][0].reached is None:
                     self._add_inputs(site, micro_batch)
+
+    def _sites(self, gradients: Gradients) -> dict[Site, list[Factored]]:
+        return find_sites(gradients)
+
+    def _conflicts(self) -> set[str]:
+        return conflicts(self.sums)
 
     def _note_rows(self, site: Site, uses: list[Factored], *, has_padding: bool) -> None:
         parameter = self.job.parameters[site.name]
@@ -167,7 +173,7 @@ class FactorReducer(Reducer):
     def merge(self, counts: Counts, sum_over_ranks: SumOverRanks) -> bool:
         """Asks for a new pass if batches used a parameter in ways that share no structure."""
         super().merge(counts, sum_over_ranks)
-        if clashing := conflicts(self.sums):
+        if clashing := self._conflicts():
             self.unstructured |= clashing
             self.reset()
         elif self.job.is_distributed:

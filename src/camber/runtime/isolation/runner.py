@@ -29,6 +29,7 @@ from camber.runtime.isolation import records
 from camber.runtime.isolation.randomness import GENERATORS, OWN_GENERATORS, TORCH, Randomness
 from camber.runtime.isolation.state import Changes, Isolation, exposed, restoring_buffers
 from camber.runtime.recomputation.replay import Replayer
+from camber.runtime.shards.weights import Shards
 
 Result = TypeVar("Result")
 
@@ -98,6 +99,7 @@ class Runner:
         autocast: The type that the code runs under, if any.
         runs_once: Whether the function cannot be started again. It then gets all those settings.
         functions: The user's functions that will run, which may hold random generators.
+        shards: See `Plan`.
 
     Attributes:
         linearity: Watches the user's code in the backward passes through all these graphs.
@@ -112,6 +114,7 @@ class Runner:
         *,
         runs_once: bool = False,
         functions: Sequence[Any] = (),
+        shards: Shards | None = None,
     ) -> None:
         captured = (value for function in functions for value in records.captured(function))
         self._generators = [value for value in captured if type(value) in OWN_GENERATORS]
@@ -119,13 +122,19 @@ class Runner:
         self.modules = list({id(m): m for root in roots for m in root.modules()}.values())
         held = (p for module in self.modules for p in own_parameters(module).values())
         self._parameters = list({id(p): p for p in held if p is not None}.values())
+        if shards is not None:
+            self._parameters = list(map(shards.stand_in_for, self._parameters))
+        self._shards = shards
         self.devices = list({p.device: None for p in self._parameters}) or [torch.device("cpu")]
         self.linearity, self._takes_derivatives = LinearityMonitor(), runs_once
         used = GENERATORS if runs_once else _last_drawn.get(self._model, ())
         self._randomness = Randomness(self.devices, used)
         self._users_flags: dict[int, bool] = {}
         self._has_backward_code = self._has_frozen = self._reads_flags = False
-        self._session, self.replayer = ExitStack(), Replayer()
+        self._session, self.replayer = (
+            ExitStack(),
+            Replayer(shards.pinning if shards else nullcontext),
+        )
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -134,6 +143,7 @@ class Runner:
         with ExitStack() as stack:
             self._session = stack
             stack.enter_context(held_interrupts())
+            stack.enter_context(self._shards.session() if self._shards else nullcontext())
             stack.enter_context(self.replayer.session())
             if self._has_backward_code:
                 stack.enter_context(restoring_buffers(self.modules))
@@ -173,7 +183,8 @@ class Runner:
             )
             attempt = Attempt(table, self._randomness)
             table |= self._watching(attempt)
-            result, changes = self._attempt(function, attempt, seed, order, after)
+            with self._shards.swapped() if self._shards else nullcontext():
+                result, changes = self._attempt(function, attempt, seed, order, after)
             if not (attempt.is_abandoned or self._randomness.must_repeat):
                 break
         if after is None:
@@ -266,7 +277,7 @@ class Runner:
             return tensor.grad_fn
 
         def read(reader: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-            for observer in attempt.observers:
+            for observer in filter(None, (self._shards, *attempt.observers)):
                 observer.read(tensor)
                 if isinstance(observer, Isolation) and reader in _TO_NUMPY:
                     observer.back_up(tensor)  # The array shares the tensor's memory.

@@ -30,6 +30,7 @@ from camber.autograd.graph import (
     zeros_for,
 )
 from camber.autograd.hooks import copies
+from camber.autograd.modules import gradient_hooks
 from camber.autograd.second_order import GradientGraph, SecondDerivative, Tensors, aligned
 from camber.autograd.tensors import noise_like
 from camber.autograd.trusted import untrusted
@@ -130,9 +131,16 @@ class BlockwiseGradientGraph:
     def derivative(self, vector: Tensors, inputs: Sequence[Tensor]) -> list[Tensor | None]:
         named = ((self._parameters[name], part) for name, part in vector.items())
         tangents, curvature = {_edge(p): aligned(part.to(p)) for p, part in named}, AtEdges()
+        # A sharded parameter has a hook that takes its gradients away as they come.
+        wanted = {_edge(x): gradient_hooks(x) for x in inputs if x.requires_grad}
         for number, block in enumerate(self._blocks):
             self._cross(block, tangents, curvature)
             tangents = {e: x for e, x in tangents.items() if self._last_use.get(e, 0) > number}
+            for edge in [edge for edge in curvature if not edge[0].next_functions]:
+                if edge not in wanted:
+                    del curvature[edge]
+                elif wanted[edge]:
+                    wanted[edge][0](curvature.pop(edge))
         tangent = tangents.get(self._root)
         roots: list[Any] = [None if tangent is None else self._cotangent]
         roots += [GradientEdge(*edge) for edge in curvature]

@@ -5,7 +5,7 @@ of a piece of memory that the block has made.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -113,7 +113,8 @@ class Block:
                 self._steps.append((step, {x for x in touched - needed if isinstance(x, int)}))
                 needed |= touched
         self._steps.reverse()
-        self.held = {memory for memory in needed if isinstance(memory, Held)}
+        read = (view.memory for step, _ in self._steps for view in step.operands)
+        self.held = dict.fromkeys(memory for memory in read if isinstance(memory, Held))
 
     def replay(self) -> Slots:
         slots: Slots = {}
@@ -131,23 +132,33 @@ class Block:
 
 
 class Replayer:
-    """Holds the saved tensors of one block at a time, for all the graphs of a job."""
+    """Holds the saved tensors of one block at a time, for all the graphs of a job.
 
-    def __init__(self) -> None:
+    Args:
+        pinning: Gives a context in which the memory that a block reads can be read.
+    """
+
+    def __init__(self, pinning: Callable[[Any], AbstractContextManager[Any]]) -> None:
+        self._pinning = pinning
         self._latest: tuple[Block, Slots] | None = None
         self._faults: list[Tensor] = []
 
     def unpack(self, packed: tuple[Block, View]) -> Tensor:
         (block, view), latest = packed, self._latest
+        if latest is None or latest[0] is not block:
+            latest = self._latest = None  # The last block's memory is freed first.
+            latest = self._latest = block, self._replay(block)
         with unobserved():
-            if latest is None or latest[0] is not block:
-                latest = self._latest = None  # The last block's memory is freed first.
-                with torch_float32("highest"):  # As in the forward pass.
-                    latest = self._latest = block, block.replay()
-                if len(block.checksums):
-                    self._faults.append(block.differs(latest[1]))
-                    block.checksums = block.checksums[:0]
             return view.read(latest[1])
+
+    def _replay(self, block: Block) -> Slots:
+        # The forward pass ran at the highest precision, whatever the products do.
+        with self._pinning(x.storage for x in block.held), unobserved(), torch_float32("highest"):
+            slots = block.replay()
+            if len(block.checksums):
+                self._faults.append(block.differs(slots))
+                block.checksums = block.checksums[:0]
+        return slots
 
     @contextmanager
     def session(self) -> Iterator[None]:

@@ -221,7 +221,7 @@ class Tape(Observer):
         block = Block(self._steps, saved)
         for handle, view in handles:
             handle.register_hooks(lambda _, packed=(block, view): packed, self._replayer.unpack)
-        new = block.held - self._counted
+        new = block.held.keys() - self._counted
         self._held_bytes += sum(x.storage.nbytes() for x in new if x.storage not in self._resident)
         self._counted |= new
         return True
