@@ -64,6 +64,7 @@ def test_every_source_is_sharded_without_repeats(report, work, language_model, i
     cases = [
         ["problem.py:sharded"],
         ["problem.py:stream", "--samples", "12"],
+        ["problem.py:build", "--shard"],
         ["problem.py:first_twelve"],  # one batch, so that a rank has nothing
         ["--hf", str(language_model), "--text", "lines.txt", "--params", "transformer.ln_f"],
         ["--hf", str(image_model), "--images", "pets", "--samples", "3", "--params", "classifier"],
@@ -74,4 +75,8 @@ def test_every_source_is_sharded_without_repeats(report, work, language_model, i
     assert done.stderr.count("camber: error") == done.stderr.count("has no group") == 2, done.stderr
     assert not list(work.glob("*rank1"))
     for index, case in enumerate(cases):
-        assert_same(work / f"out{index}-rank0", report(*case), names=index > 0)
+        assert_same(
+            work / f"out{index}-rank0",
+            report(*(x for x in case if x != "--shard")),
+            names=index > 0,
+        )

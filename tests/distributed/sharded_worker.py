@@ -100,7 +100,7 @@ def check_quantities(ours, theirs, quantities, tolerance=1e-9):
 SUMMED = (camber.Loss(), camber.Gradient(), camber.Variance(), camber.ClippedGradient(0.5))
 EVERYTHING = (
     *SUMMED,
-    *(camber.SecondMoment(), camber.DiagGGN(), camber.DiagHessian()),
+    *(camber.GradientNoiseScale(), camber.SecondMoment(), camber.DiagGGN(), camber.DiagHessian()),
     *(camber.KFLR(), camber.KFLR(bias="joint"), camber.EKFAC(empirical=True, bias="joint")),
 )
 
@@ -214,6 +214,24 @@ def training_goes_on(folder):
         return whole(dict(model.named_parameters()))
 
     assert torch.equal(train(True), train(False))
+
+
+def influence(folder):
+    ours, theirs = small_problem(by_layer)
+    asked = theirs.data.kept[:2]
+    queries = camber.Objective(ours.model, LOSS, asked[dist.get_rank() :][:1])
+    everyones = camber.Objective(theirs.model, LOSS, asked)
+    gathered = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, ours.data.kept)
+    theirs = camber.Objective(theirs.model, LOSS, [batch for own in gathered for batch in own])
+    for curvature in (camber.EKFAC(empirical=True), camber.DiagGGN(), None):
+        found, expected = (camber.Influence(x, curvature, 0.1) for x in (ours, theirs))
+        close(found.scores(queries), expected.scores(everyones))
+        close(found.self_scores(), expected.self_scores())
+    close(found.scores(queries, "parameter", 2), expected.scores(everyones, "parameter", 2))
+    assert torch.equal(found.top(queries, 2).indices, expected.top(everyones, 2).indices)
+    with pytest.raises(camber.CamberError, match="sharded"):
+        found.index(folder / "index")
 
 
 def errors(folder):

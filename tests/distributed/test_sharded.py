@@ -27,7 +27,16 @@ def run(folder, size, *checks):
 
 
 def test_two_and_three_ranks_give_what_one_process_gives(tmp_path):
-    run(tmp_path, 2, "algorithms", "llama", "training_goes_on", "errors", "starts_a_checkpoint")
+    run(
+        tmp_path,
+        2,
+        "algorithms",
+        "llama",
+        "influence",
+        "training_goes_on",
+        "errors",
+        "starts_a_checkpoint",
+    )
     run(tmp_path, 3, "every_result", "other_shardings", "llama", "resumes_the_checkpoint")
 
 

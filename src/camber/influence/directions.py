@@ -77,6 +77,8 @@ class Queries:
         # Whole gradients that are yet to be truncated share the room with the group so far.
         most = max((room if self._rank is None else room // 4) // dense, 1)
         fitting = most if self._rank is None else max(3 * room // 4 // kept, most)
+        # The ranks of a sharded model hold parts of different sizes, and must form the same groups.
+        most, fitting = map(min, zip(*self._source.together(lambda: (most, fitting)), strict=True))
         pieces: list[dict[str, Any]] = []
         count = 0
         for own in self.stacks(most):

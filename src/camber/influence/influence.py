@@ -62,7 +62,9 @@ class Influence:
         self._quantity = curvature if isinstance(curvature, Quantity) else None
         self._is_damping_relative = damping is None
         self.curvature = resolve(curvature, self._train)
-        self._inverse = inverse_of(self.curvature, damping, self._train, preconditioner, tol)
+        self._inverse = inverse_of(
+            self._train.own_part(self.curvature), damping, self._train, preconditioner, tol
+        )
 
     def __repr__(self) -> str:
         kind = "exact" if isinstance(self._inverse, Solver) else self._inverse.blocks.kind
@@ -91,7 +93,7 @@ class Influence:
                 queries fit.
         """
         require_choice("per", per, ("sample", "term", "parameter"))
-        names = list(self._train.layout.shapes)
+        names = self._train.names
         last = {"sample": (), "term": (0,), "parameter": (len(names),)}[per]
 
         def table(count: int) -> Table:

@@ -58,12 +58,15 @@ class Source(Protocol):
     """An objective's samples. With several ranks, all must make the same calls.
 
     Attributes:
+        layout: The parameters whose curvature and directions this rank holds.
+        names: All the parameters. They are more only for a sharded model.
         like: An empty array of the type and on the device of the results.
         memory: The bytes that may be held, the same on all ranks.
         totals: Those of the last pass.
     """
 
     layout: Layout
+    names: list[str]
     like: Array
     memory: int
     rank: int
@@ -71,6 +74,9 @@ class Source(Protocol):
 
     def collect(self, quantity: Quantity) -> Any:
         """A quantity of the objective."""
+
+    def own_part(self, curvature: Any) -> Any:
+        """What this rank holds of a curvature."""
 
     def queries(self, objective: Any) -> "Source":
         """Another objective on these parameters, whose gₙ is that of a sample's loss alone."""
@@ -108,9 +114,9 @@ class Source(Protocol):
 
 def source_of(objective: Any) -> Source:
     """The source of a training objective."""
-    from camber.influence.pytorch.source import TorchSource  # Late, as it imports PyTorch.
+    from camber.influence.pytorch.sharded import torch_source  # Late, as it imports PyTorch.
 
-    return TorchSource(objective)
+    return torch_source(objective)
 
 
 def source_of_queries(objective: Any, shapes: Mapping[str, tuple[int, ...]]) -> Source:

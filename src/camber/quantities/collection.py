@@ -18,8 +18,7 @@ from camber.linalg.kronecker import KroneckerOperator
 from camber.objective.objective import Objective
 from camber.objective.sums import ObjectiveSum
 from camber.per_sample.workspace import Workspace
-from camber.quantities import gram, hessian_diagonal, statistics  # noqa: F401 (they register)
-from camber.quantities import sharded
+from camber.quantities import gram, hessian_diagonal, sharded, statistics  # noqa: F401 (they register)
 from camber.quantities.differentiable import require_differentiable, with_graphs
 from camber.quantities.engine import feed
 from camber.quantities.job import Job
@@ -57,7 +56,9 @@ def collect(
     if isinstance(objective, ObjectiveSum):
         _check(quantities)
         return collect_sum(objective, quantities, partial(collect, create_graph=create_graph))
-    plan = Plan.of(objective, "create_graph" if create_graph else "collect", takes_shards=not create_graph)
+    plan = Plan.of(
+        objective, "create_graph" if create_graph else "collect", takes_shards=not create_graph
+    )
     _check(quantities)
     require_differentiable(quantities if create_graph else ())
     sharded.require_support(quantities if plan.shards else ())

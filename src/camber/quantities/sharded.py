@@ -32,7 +32,13 @@ _BY_SAMPLE = q.SampleLosses, q.SampleGradients, q.SampleSquaredNorms, q.SampleGr
 
 def require_support(quantities: Sequence[q.Quantity]) -> None:
     for quantity in quantities:
-        if type(quantity) not in (q.Loss, *_LIKE_PARAMETERS, *_BY_SAMPLE, *REDUCERS):
+        if type(quantity) not in (
+            q.Loss,
+            q.GradientNoiseScale,
+            *_LIKE_PARAMETERS,
+            *_BY_SAMPLE,
+            *REDUCERS,
+        ):
             raise CamberError(f"{type(quantity).__name__} does not support a sharded model.")
 
 

@@ -232,6 +232,7 @@ class VarianceReducer(Reducer):
             for name, shape in shards.layout.shapes.items():
                 zeros = self.job.like.new_zeros(shape, dtype=torch.float64)
                 total, squares = (self.sums.pop((key, name), zeros) for key in ("sum", "squares"))
+                self._totals[name] = total.to(self.job.like)
                 centred = torch.addcmul(squares, total, total, value=-1 / counts.samples)
                 self._centred[name] = centred.clamp_(min=0).to(self.job.like)
         elif self.job.is_distributed:
@@ -256,22 +257,30 @@ class NoiseScaleReducer(VarianceReducer):
         if counts.samples < 2:
             raise InvalidArgument("GradientNoiseScale needs at least two samples.")
         is_complete = super().merge(counts, sum_over_ranks)
-        self._totals = sum_over_ranks(
-            {name: self._totals.get(name, self.job.zeros(name)) for name in self.job.parameters}
-        )
+        if self.job.shards is None:
+            self._totals = sum_over_ranks(
+                {name: self._totals.get(name, self.job.zeros(name)) for name in self.job.parameters}
+            )
         return is_complete
 
     def finalize(self, counts: Counts) -> Any:
         """The ratio does not depend on the scale of the ℓₙ."""
         variance = {name: x / counts.samples for name, x in self._centred.items()}
         mean = {name: x / counts.samples for name, x in self._totals.items()}
-        return noise_scale(variance, mean, counts.samples)
+        space = (self.job.shards.layout if self.job.shards else self.job.layout).space
+        return noise_scale(variance, mean, counts.samples, space.total)
 
 
-def noise_scale(variance: dict[str, Tensor], mean: dict[str, Tensor], samples: int) -> Tensor:
+def noise_scale(
+    variance: dict[str, Tensor],
+    mean: dict[str, Tensor],
+    samples: int,
+    total: Callable[[Tensor], Tensor] = lambda part: part,
+) -> Tensor:
     """tr Σ / ‖g‖² from the moments of N gradients, whose ‖ḡ‖² has the mean ‖g‖² + tr Σ / N."""
     noise = torch.stack([x.sum() for x in variance.values()]).sum() * samples / (samples - 1)
     signal = torch.stack([x.square().sum() for x in mean.values()]).sum()
+    noise, signal = total(torch.stack([noise, signal]))
     return noise / (signal - noise / samples)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from camber.base import quantities
 from camber.base.errors import InvalidArgument
 from camber.base.quantities import Quantity
+from camber.objective.parameters import require_whole
 from camber.objective.sums import ObjectiveSum
 from camber.quantities.kronecker.sums import kronecker_sum
 from camber.quantities.values import StateChanges
@@ -58,6 +59,8 @@ def _combination(objective: ObjectiveSum, quantity: Quantity) -> Callable[[Weigh
             f"{quantity!r} is not defined for a weighted sum of objectives, whose terms have "
             f"samples of their own. {way_out}."
         )
+    if combine is kronecker_sum:
+        require_whole(objective.terms[0][1].model, f"{name} for a sum of objectives")
     if combine in (kronecker_sum, _joined_roots) and any(w < 0 for w, _ in objective.terms):
         raise InvalidArgument(f"{name} needs weights that are not negative. DiagGGN takes any.")
     return combine

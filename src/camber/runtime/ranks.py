@@ -26,6 +26,8 @@ _FIELDS, _SKETCH = 8, 4  # The numbers that a rank reports, and those that stand
 
 class EmptyData(CamberError):
     """No rank has a sample."""
+
+
 class OutOfMemory(CamberError):
     """A pass ran out of memory. With a `group`, all ranks raise it at the end of that pass.
 

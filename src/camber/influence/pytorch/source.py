@@ -1,6 +1,7 @@
 """The passes over a PyTorch objective."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
@@ -50,17 +51,21 @@ class TorchSource:
     """See `Source`."""
 
     def __init__(self, objective: Objective, *, is_queries: bool = False) -> None:
-        plan, self._group = Plan.of(objective, "Influence"), objective.group
+        plan, self._group = self._plan(objective, "Influence"), objective.group
+        self.names = list(objective.layout.shapes)
         self.layout, self.like, self.rank = objective.layout, plan.like, ranks.rank(self._group)
         self.memory = min(ranks.gather(self._group, plan.memory))
         self.totals = Totals(1.0, 1.0, 0, 0)
-        self._is_queries, self._parameters, self._objective = is_queries, plan.parameters, objective
+        self._is_queries, self._leaves, self._objective = is_queries, plan.parameters, objective
 
         def open_data() -> None:
             self._data = Stream(objective.data, objective.seed, may_keep=is_queries)
 
         self.together(open_data)
         self._fingerprint = None if is_queries else Fingerprint(objective.model)
+
+    def _plan(self, objective: Objective, label: str, **options: Any) -> Plan:
+        return Plan.of(objective, label, **options)
 
     @classmethod
     def of_queries(cls, objective: Objective, layout: Layout) -> "TorchSource":
@@ -75,8 +80,9 @@ class TorchSource:
         return cls(variant(objective, layout=layout, penalty=None), is_queries=True)
 
     def queries(self, objective: Objective) -> "TorchSource":
-        source = self.of_queries(objective, self.layout)
-        if any(source._parameters[name] is not p for name, p in self._parameters.items()):
+        source = self.of_queries(objective, self._objective.layout)
+        own, theirs = (dict(x.model.named_parameters()) for x in (self._objective, objective))
+        if any(own[name] is not theirs[name] for name in self.names):
             raise InvalidArgument("The queries must be an objective on the training's own model.")
         return source
 
@@ -90,6 +96,9 @@ class TorchSource:
         )
         self.memory = min(ranks.gather(self._group, objective.budget(self.like.device)))
         return found
+
+    def own_part(self, curvature: Any) -> Any:
+        return curvature
 
     def require_unchanged(self) -> None:
         if self._fingerprint is not None:
@@ -119,16 +128,7 @@ class TorchSource:
         return size, [float(sums["total"]), counts.weight, counts.reduction == "mean"]
 
     def together(self, function: Callable[[], T]) -> list[T]:
-        try:
-            own = function()
-        except Exception as error:
-            ranks.gather(self._group, (None, f"{type(error).__name__}: {error}"))
-            raise
-        answers = ranks.gather(self._group, (own, None))
-        for rank, (_, failure) in enumerate(answers):
-            if failure is not None:
-                raise CamberError(f"Rank {rank} failed: {failure}")
-        return [answer for answer, _ in answers]
+        return ranks.together(self._group, function)
 
     def gather(self, array: Any) -> list[Any]:
         if self._group is None or not isinstance(array, Tensor):
@@ -154,7 +154,7 @@ class TorchSource:
         """
         stream = data or self._data
         objective = variant(self._objective, data=stream)
-        plan = Plan.of(objective, label, per_sample=True, **options)
+        plan = self._plan(objective, label, per_sample=True, **options)
         seen: list[int | None] = [None]
 
         def work(current: Pass) -> Sums:
@@ -196,8 +196,8 @@ class TorchSource:
         loss = micro_batch.loss
         loss.require_no_bypass()
         cotangent = own_cotangents(loss) if self._is_queries else loss.gradient()
-        capture = Capture(micro_batch, self._parameters, Workspace(self.like, self.memory))
-        capture.backward(cotangent, self._parameters, (), deliver)
+        capture = Capture(micro_batch, self._leaves, Workspace(self.like, self.memory))
+        capture.backward(cotangent, self._leaves, (), deliver)
 
     def gradients(self, most: int) -> Iterator[Stack]:
         each = max(min(ranks.gather(self._group, most)) // ranks.world_size(self._group), 1)
@@ -212,12 +212,33 @@ class TorchSource:
             self.together(window.finish)
             positions = self.gather(np.concatenate(window.positions))
             owners = np.repeat(np.arange(len(positions)), list(map(len, positions)))
-            gradients = {n: _cat(self.gather(_cat(window.rows.pop(n)))) for n in self._parameters}
+            gradients = self._stacked(window.rows)
             if len(owners):
                 yield Stack(owners, np.concatenate(positions), gradients)
 
+    def _stored(self, name: str, rows: Tensor, number: int) -> Tensor:
+        """What a window keeps of its `number`-th lot of gradients."""
+        return rows
+
+    def _stacked(self, rows: dict[str, list[Tensor]]) -> dict[str, Tensor]:
+        """The gradients of all ranks' windows."""
+        return {n: self._joined(self.gather(self._joined(rows.pop(n)))) for n in self.names}
+
+    @staticmethod
+    def _joined(tensors: list[Tensor]) -> Tensor:
+        filled = [tensor for tensor in tensors if len(tensor)] or tensors[:1]
+        return filled[0] if len(filled) == 1 else torch.cat(filled)
+
+    def _postpone(self) -> None:
+        """Called before some queries are put off, as each needs a pass of its own."""
+
+    def _inner_products(self, directions: Directions, per: str) -> AbstractContextManager[Any]:
+        if self._group is not None:
+            _require_same(self.gather(_summary(directions)))
+        return nullcontext(Products(directions))
+
     def products(self, directions: Directions, per: str, sink: Sink) -> None:
-        products, columns = Products(directions), {n: i for i, n in enumerate(self._parameters)}
+        columns = {n: i for i, n in enumerate(self._leaves)}
         checks: dict[Passes, DerivativeChecks] = {}
 
         def by_term(micro_batch: MicroBatch, positions: np.ndarray, current: Pass) -> None:
@@ -236,27 +257,27 @@ class TorchSource:
             self._backward(micro_batch, deliver)
             sink(positions, scores.movedim(0, 2) if per == "parameter" else scores[0])
 
-        if self._group is not None:
-            _require_same(self.gather(_summary(directions)))
-        if per == "term":
-            self._run("Scores", by_term, order=2, reads_graph=False)
-        else:
-            self._run("Scores", by_sample)
+        with self._inner_products(directions, per) as products:
+            if per == "term":
+                self._run("Scores", by_term, order=2, reads_graph=False)
+            else:
+                self._run("Scores", by_sample)
+
+    def _forms(self, inverse: Inverse) -> AbstractContextManager[Any]:
+        blocks, damping = inverse.blocks, inverse.damping
+        if inverse.is_diagonal and len(damping) == len(self._leaves):
+            by_name = {p.run.name: own for p, own in zip(blocks.parts, damping, strict=True)}
+            return nullcontext(QuadraticForm(blocks.diagonal(), by_name))
+        return nullcontext(QuadraticForm(blocks, damping))
 
     def quadratic_forms(self, inverse: Inverse, sink: Sink) -> None:
-        blocks, damping = inverse.blocks, inverse.damping
-        if inverse.is_diagonal and len(damping) == len(self._parameters):
-            by_name = {p.run.name: own for p, own in zip(blocks.parts, damping, strict=True)}
-            form = QuadraticForm(blocks.diagonal(), by_name)
-        else:
-            form = QuadraticForm(blocks, damping)
-
         def visit(micro_batch: MicroBatch, positions: np.ndarray, current: Pass) -> None:
             shares = [self.like.new_zeros(len(positions))]
             self._backward(micro_batch, lambda gradients: shares.extend(form(gradients).values()))
             sink(positions, torch.stack(shares).sum(0, keepdim=True))
 
-        self._run("Self-influence", visit)
+        with self._forms(inverse) as form:
+            self._run("Self-influence", visit)
 
     def project(self, projection: Projection, writer: ShardWriter) -> None:
         features = Features(projection)
@@ -288,7 +309,8 @@ class _Window:
         self.next_start, self._counts = start, start[1]
         self.positions = [np.zeros(0, np.int64)]
         self._postponed: list[tuple[np.ndarray, Objective]] = []
-        self.rows = {n: [source.like.new_zeros(0, *s)] for n, s in source.layout.shapes.items()}
+        shapes = source._objective.layout.shapes
+        self.rows = {name: [source.like.new_zeros(0, *shape)] for name, shape in shapes.items()}
 
     def visit(self, micro_batch: MicroBatch, positions: np.ndarray, current: Pass) -> bool:
         if micro_batch.batch_index > self.next_start[0]:
@@ -298,21 +320,25 @@ class _Window:
         chosen = slice(max(self._first - offset, 0), min(self._stop - offset, samples))
         source, objective = self._source, self._source._objective
         if source._is_queries and not shares_a_pass(micro_batch.loss, objective):
+            source._postpone()
             self._postponed += [
                 (positions[n : n + 1], separate(micro_batch, n, objective))
                 for n in range(chosen.start, chosen.stop)
             ]
         elif chosen.start < chosen.stop:
-            found: dict[str, Tensor] = {}
+            found, number = dict[str, Tensor](), len(self.positions)
 
             def deliver(gradients: Gradients) -> None:
-                found.update({name: g.materialize(chosen) for name, g in gradients.items()})
+                for name, gradient in gradients.items():
+                    found[name] = source._stored(name, gradient.materialize(chosen), number)
 
             source._backward(micro_batch, deliver)
             self.positions.append(positions[chosen])
             for name, rows in self.rows.items():
                 shape = (chosen.stop - chosen.start, *rows[0].shape[1:])
-                rows.append(found[name] if name in found else rows[0].new_zeros(shape))
+                if name not in found:
+                    found[name] = source._stored(name, rows[0].new_zeros(shape), number)
+                rows.append(found[name])
         return offset + samples > self._stop
 
     def finish(self) -> None:
@@ -321,11 +347,6 @@ class _Window:
             self.positions.append(position)
             for name, gradient in collect(alone, Gradient()).items():
                 self.rows[name].append(gradient[None])
-
-
-def _cat(tensors: list[Tensor]) -> Tensor:
-    filled = [tensor for tensor in tensors if len(tensor)] or tensors[:1]
-    return filled[0] if len(filled) == 1 else torch.cat(filled)
 
 
 def _require_same(summaries: list[Tensor]) -> None:

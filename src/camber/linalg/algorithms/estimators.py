@@ -40,7 +40,9 @@ def trace(A: Any, matvecs: int = 100, *, seed: int = 0, create_graph: bool = Fal
             of a plain Hutchinson estimate from as many products, which is unbiased.
     """
     products = Products(A, "trace", seed=seed, symmetric=False, create_graph=create_graph)
-    found = _estimate(products, matvecs, lambda x: products.space.total(products.xp.sum(x, axis=-1)))
+    found = _estimate(
+        products, matvecs, lambda x: products.space.total(products.xp.sum(x, axis=-1))
+    )
     if not create_graph or matvecs >= products.size or hasattr(products.operator, "diagonal"):
         return found
     probes = products.signs(range(matvecs))
