@@ -9,7 +9,9 @@ import torch
 from benchmarks import real_workloads
 from benchmarks.workloads import BUILDERS
 
-PARTS = ("real", "peers", "influence", "laplace", "scaling", "spectra", "ranks", "jax_peers")
+PARTS = (
+    "real", "peers", "influence", "laplace", "scaling", "spectra", "ranks", "shards", "jax_peers",
+)  # fmt: skip
 
 
 def main():

@@ -4,6 +4,7 @@ from importlib import import_module
 
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import HealthCheck, settings
 
 from tests.devices import tensors_on
@@ -49,6 +50,15 @@ def _without_cudnn():
     """For a test that builds its own graph: cuDNN's RNNs use TF32 and have no second derivative."""
     with torch.backends.cudnn.flags(enabled=False):
         yield
+
+
+@pytest.fixture
+def mesh(monkeypatch):
+    """A mesh of this one process."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.device_mesh.init_device_mesh("cpu", (1,))
+    dist.destroy_process_group()
 
 
 @pytest.fixture

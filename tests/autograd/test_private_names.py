@@ -16,10 +16,20 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import camber
-from camber.autograd import decompositions, graph, hooks, interception, modules, overrides, tensors
+from camber.autograd import (
+    decompositions,
+    fsdp,
+    graph,
+    hooks,
+    interception,
+    modules,
+    overrides,
+    tensors,
+)
 from camber.autograd.custom_functions import check_existing_functions
 from camber.autograd.dispatch import Observer, observing, unobserved
 from camber.autograd.eager import eager
+from camber.autograd.grouped import grouped_product
 
 TESTED = set()
 
@@ -124,6 +134,7 @@ def saved_fields():
     yield "Index", m[:, index], {"indices": (None, index)}
     yield "IndexSelect", m.index_select(-1, index), {"dim": -1, "index": index}
     yield "Logcumsumexp", x.logcumsumexp(-1), {"self": x, "dim": -1}
+    yield "LogSoftmax", x.log_softmax(-1), {"result": x.log_softmax(-1), "dim": -1}
     yield "Embedding", F.embedding(index, m), {"indices": index, "padding_idx": -1}
     lookup = F.embedding(index, m, -2, scale_grad_by_freq=True)
     yield "Embedding", lookup, {"padding_idx": 2, "scale_grad_by_freq": True}
@@ -496,6 +507,30 @@ def test_a_write_raises_the_version_that_autograd_checks():
     assert tensors.versions([x]) == [before + 1]
     tensors.set_version(x, before)
     y.backward()
+
+
+@uses("_grouped_mm")
+def test_the_grouped_product_has_the_value_of_its_kernel():
+    rows, weights = torch.randn(6, 4, device="cpu"), torch.randn(3, 4, 8, device="cpu")
+    ends = torch.tensor([2, 2, 6], dtype=torch.int32, device="cpu")
+    expected = torch._grouped_mm(rows, weights, ends)
+    assert torch.allclose(grouped_product(None, rows, weights, ends), expected, atol=1e-6)
+
+
+@uses("_get_fsdp_state _fsdp_param_groups _fsdp_param_group _mp_policy _apply_to_tensors")
+@pytest.mark.slow
+def test_a_sharded_module_shows_its_policy_and_its_hooks_can_be_replaced(mesh):
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, output_dtype=torch.float64)
+    with torch.device("cpu"):
+        layer = fully_shard(nn.Linear(2, 1, bias=False), mesh=mesh, mp_policy=policy)
+        x, weight = torch.ones(1, 2), torch.ones(1, 2, dtype=torch.bfloat16, requires_grad=True)
+    assert fsdp.policy_dtypes([layer]) == {id(layer.weight): torch.bfloat16}
+    with fsdp.bypassed([layer], {id(layer.weight): weight}):
+        output = layer(x)
+    assert (output.item(), output.dtype) == (2, torch.float64)
+    assert not any(map(graph.is_custom, graph.walk(output)))
 
 
 SOURCE = Path(camber.__file__).parent

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 
 import camber
@@ -31,20 +30,6 @@ def test_one_unused_parameter_has_zeros():
     assert_near(flat(camber.collect(problem.objective(), camber.Gradient())), problem.gradient())
 
 
-@pytest.fixture
-def mesh(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield dist.device_mesh.init_device_mesh("cpu", (1,))
-    dist.destroy_process_group()
-
-
-def fully_sharded(model, mesh):
-    from torch.distributed.fsdp import fully_shard
-
-    return fully_shard(model, mesh=mesh)
-
-
 def flat_sharded(model, mesh):
     from torch.distributed.fsdp import FullyShardedDataParallel
 
@@ -60,11 +45,13 @@ def tensor_parallel(model, mesh):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize("wrap", [fully_sharded, flat_sharded, tensor_parallel])
-def test_a_sharded_model_is_refused_by_name(wrap, mesh):
+@pytest.mark.parametrize(
+    ("wrap", "name"), [(flat_sharded, "FSDP1"), (tensor_parallel, "tensor parallelism")]
+)
+def test_other_shardings_than_fully_shard_are_refused_by_name(wrap, name, mesh):
     with torch.device("cpu"):
         model, batch = wrap(mlp(), mesh), classification()
     model(batch[0]).sum().backward()
     for call in CALLS.values():
-        with pytest.raises(camber.CamberError, match=r"FSDP|DTensor"):
+        with pytest.raises(camber.CamberError, match=name):
             call(camber.Objective(model, CROSS_ENTROPY, batch))

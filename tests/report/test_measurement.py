@@ -124,7 +124,7 @@ def test_without_a_loss_function_the_rest_is_still_measured(reduction, missing):
     model, x, y = classifier()
 
     def forward(model, batch):
-        losses = F.cross_entropy(model(batch[0]), batch[1], reduction="none")
+        losses = -model(batch[0]).log_softmax(1).gather(1, batch[1][:, None])[:, 0]
         return losses.mean() if reduction == "mean" else losses
 
     report = report_on(camber.Objective(model, None, in_batches(x, y), forward=forward, seed=0))

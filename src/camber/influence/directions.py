@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from array_api_compat import array_namespace
+from array_api_compat import array_namespace, device
 
 from camber.base.float32 import at_full_precision
 from camber.influence.inverse import Inverse, Stacks
@@ -40,7 +40,7 @@ class LowRank:
         size = xp.max(xp.abs(wide), axis=(1, 2), keepdims=True)
         unit = wide / xp.where(size > 0, size, xp.ones_like(size))  # Its square cannot underflow.
         vectors = xp.linalg.eigh(unit @ unit.mT)[1]
-        basis = xp.asarray(vectors[..., -rank:], copy=True)
+        basis = xp.asarray(vectors[..., -rank:], device=device(vectors), copy=True)
         other = wide.mT @ basis
         return LowRank(other, basis) if is_tall else LowRank(basis, other)
 

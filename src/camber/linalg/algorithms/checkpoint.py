@@ -24,9 +24,10 @@ class Checkpoint:
         self, path: str | PathLike[str], products: Products, settings: dict[str, Any]
     ) -> None:
         self.path, self.products = Path(path), products
-        self.settings = {**settings, "size": products.size, "seed": products.seed}
-        self.settings["sharded"] = products.space.is_sharded or None
-        if products.space.is_sharded:  # The default follows from the number of ranks.
+        sharded = products.space.is_sharded or None  # An unsharded file has no such entry.
+        self.settings = {"sharded": sharded, **settings}
+        self.settings |= {"size": products.size, "seed": products.seed}
+        if sharded:  # The default follows from the number of ranks.
             self.settings.pop("basis_size", None)
         # The product below waits for all ranks, so none writes before all have read.
         found = products.space.read(path)
@@ -41,7 +42,7 @@ class Checkpoint:
         products = self.products
         if not isinstance(found, dict) or found.get("kind") != _KIND:
             raise CamberError(f"{self.path} is not a checkpoint of eigh. Choose another path.")
-        for name, value in reversed(self.settings.items()):
+        for name, value in self.settings.items():
             if found["settings"].get(name) != value:
                 raise CamberError(
                     f"The checkpoint {self.path} is from another problem: its {name} is "
