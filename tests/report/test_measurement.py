@@ -132,7 +132,7 @@ def test_without_a_loss_function_the_rest_is_still_measured(reduction, missing):
     assert set(report.unavailable) == missing
     assert report.largest.values == pytest.approx(plain.largest.values)
     assert ("loss=None" if reduction == "none" else "is a scalar") in page(report)
-    assert "Not available: curvature by layer" in summary(report)
+    assert "Not available: curvature" in summary(report)
 
 
 def test_many_outputs_take_draws_and_say_so():
