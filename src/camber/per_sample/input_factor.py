@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from camber.linalg.kronecker.assembly import with_bias_input
 from camber.linalg.kronecker.root import Root
 from camber.per_sample.lookup import Lookup
 from camber.per_sample.moments import SecondMoment, add_overlapping_patches, overlap_pays
@@ -111,22 +112,8 @@ class InputFactor:
             factor = reorder(factor, factor.ndim - 1)
         if not with_bias:
             return factor
-        factor = entries(factor)
-        ones = torch.ones_like(factor.flatten(1)[:, :1])
-        if self.total is None or factor.shape[1] >= widest:
-            return torch.cat([diagonal_of(factor), ones], 1)
-        mean = reorder(self.total, 1) / count
-        last_row = torch.cat([mean, ones], 1)[:, None]
-        return torch.cat([torch.cat([factor, mean[..., None]], 2), last_row], 1)
-
-
-def entries(factor: Tensor | Root) -> Tensor:
-    return factor.entries() if isinstance(factor, Root) else factor
-
-
-def diagonal_of(factor: Tensor) -> Tensor:
-    """A (G, W) view of the diagonals of a factor."""
-    return factor if factor.ndim == 2 else factor.diagonal(dim1=1, dim2=2)
+        mean = None if self.total is None else reorder(self.total, 1) / count
+        return with_bias_input(factor, mean, widest)
 
 
 def _count_rows(

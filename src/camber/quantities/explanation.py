@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
 
 from camber.autograd.graph import kind
+from camber.base.explanation import Explanation, Path, summary
 from camber.capture.linearity import piecewise_linear
 from camber.capture.routes import Direct, Route, Router, Through
 from camber.objective.losses.base import KnownLoss
@@ -15,34 +15,6 @@ from camber.runtime.plan import Plan
 from camber.runtime.ranks import Counts
 
 
-@dataclass(frozen=True)
-class Path:
-    """How one parameter is computed.
-
-    Attributes:
-        fast: Whether every use has a rule.
-        rule: The rules of its uses, or why it takes the general path.
-        cost: What per-sample quantities and the Hessian diagonal take.
-    """
-
-    fast: bool
-    rule: str
-    cost: str
-
-
-class Explanation(dict[str, Path]):
-    """A dict from parameter name to its path, which prints as a table."""
-
-    notes: tuple[str, ...] = ()
-
-    def __repr__(self) -> str:
-        rows = [("parameter", "path", "rule", "cost")]
-        rows += [(n, "fast" if p.fast else "general", p.rule, p.cost) for n, p in self.items()]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([*lines, *self.notes])
-
-
 def _labels(route: Route) -> Iterator[str]:
     for step in route:
         if isinstance(step, Direct):
@@ -50,14 +22,6 @@ def _labels(route: Route) -> Iterator[str]:
         else:
             first = step.use.label if step.use else kind(step.node)
             yield from (f"{first} → {label}" for label in _labels(step.onward))
-
-
-def _summary(route: Route) -> str:
-    labels = list(_labels(route))
-    counts = {label: labels.count(label) for label in labels}
-    return ", ".join(
-        label if count == 1 else f"{label} ×{count}" for label, count in counts.items()
-    )
 
 
 def explain(objective: Objective) -> Explanation:
@@ -85,7 +49,7 @@ def explain(objective: Objective) -> Explanation:
             route, cost = router.routes[name], "shares one backward pass"
             if any(isinstance(step, Through) for step in route):
                 cost += ", and takes one per sample through the shared nodes"
-            path = Path(True, _summary(route), f"{cost}; {diagonal}")
+            path = Path(True, summary(_labels(route)), f"{cost}; {diagonal}")
         else:
             path = Path(True, "unused", "none: its results are zero")
         explanation[name] = path

@@ -9,6 +9,7 @@ from torch import Tensor
 from camber.base.quantities import KFAC, KFLR
 from camber.capture.capture import Gradients
 from camber.linalg.kronecker import KroneckerOperator
+from camber.linalg.kronecker.assembly import LARGEST_DENSE
 from camber.per_sample.factored import Factored
 from camber.per_sample.gradient import SampleGradient
 from camber.per_sample.input_factor import InputFactor
@@ -21,8 +22,6 @@ from camber.quantities.reducer import Column, Reducer, SumOverRanks, reduces
 from camber.quantities.sources import LossGradient, SqrtHessian
 from camber.runtime.micro_batch import MicroBatch
 from camber.runtime.ranks import Counts
-
-_LARGEST_DENSE = 1024  # A larger parameter without Kronecker structure gets only a diagonal.
 
 
 @dataclass
@@ -150,7 +149,7 @@ class FactorReducer(Reducer):
     def _add_plain(self, name: str, gradient: SampleGradient) -> None:
         """Adds to the exact block, or the diagonal, of a parameter without Kronecker structure."""
         size = self.job.parameters[name].numel()
-        is_dense = size <= min(_LARGEST_DENSE, self.quantity.max_factor)
+        is_dense = size <= min(LARGEST_DENSE, self.quantity.max_factor)
         moment = self._moment(("plain", name), 1, size, is_dense)
         if not is_dense:
             moment.matrix().add_(gradient.squares().flatten())

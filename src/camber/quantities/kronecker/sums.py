@@ -13,9 +13,8 @@ from torch import Tensor
 from camber.base.errors import InvalidArgument
 from camber.linalg.derivatives import is_tracked
 from camber.linalg.kronecker import KroneckerOperator
+from camber.linalg.kronecker.assembly import nearest_product
 from camber.linalg.kronecker.block import KroneckerBlock, Run
-from camber.per_sample.input_factor import diagonal_of
-from camber.quantities.kronecker.assembly import nearest_product
 
 
 def kronecker_sum(terms: Sequence[tuple[Any, KroneckerOperator]]) -> KroneckerOperator:
@@ -87,6 +86,6 @@ def _merged(blocks: list[KroneckerBlock]) -> KroneckerBlock | None:
     ]
     output, input = (torch.cat(side) for side in zip(*groups, strict=True))
     if places.shape[2] == 1 and first.input is None:  # This sum is exact, and needs one factor.
-        scale = diagonal_of(input).view(-1, *[1] * (output.ndim - 1))
+        scale = input.view(-1, *[1] * (output.ndim - 1))
         return KroneckerBlock(first.run, output * scale, None, arrangement=first.arrangement)
     return KroneckerBlock(first.run, output, input, arrangement=first.arrangement, bias=first.bias)
