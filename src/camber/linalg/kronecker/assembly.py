@@ -68,7 +68,8 @@ def assemble(
     blocks, reached = [], defaultdict(list)
     for run, own in by_run.items():
         reached[run.name].append(run)
-        site = min(own, key=lambda site: site.role == "table")
+        own.sort(key=lambda site: site.role == "table")  # A linear map sets the orientation.
+        site = own[0]
         if site.role == "bias":
             if site not in joined.values():
                 output = outputs[site.weight or site]
@@ -80,7 +81,7 @@ def assemble(
         output, input = pairs[0] if len(pairs) == 1 else nearest_product(pairs)
         blocks.append(
             KroneckerBlock(
-                run, output, input, arrangement=site.arrangement(), bias=bias and bias.run
+                run, output, input, arrangement=site.arrangement(), bias=bias.run if bias else None
             )
         )
     xp = array_namespace(like)
