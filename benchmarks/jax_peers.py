@@ -1,7 +1,9 @@
-"""Time and peak memory of `camber.jax` beside `optax.second_order`, as a Markdown table.
+"""`camber.jax` beside its peers, as Markdown tables. Everything is in float32, under `jit`.
 
-Every figure comes from a process of its own, on a 784-H-10 tanh network with 16 samples in
-float32, under `jit`. A process that passes the memory limit is stopped. It needs Linux.
+The first table has quantities beside `vmap(grad)` and kfac-jax, if that is installed. The second
+has time and peak memory beside `optax.second_order`. There each figure comes from a process of its
+own, on a 784-H-10 tanh network with 16 samples. One that passes the memory limit is stopped, which
+needs Linux.
 
     python benchmarks/jax_peers.py
 """
@@ -52,7 +54,7 @@ def measure(library, function, hidden):
     if compiled.memory_analysis().temp_size_in_bytes > 2 * MEMORY_LIMIT:
         return None
     seconds = []
-    while sum(seconds) < 3:
+    while sum(seconds) < 1:
         start = time.perf_counter()
         result = jax.block_until_ready(compiled(*arguments))
         seconds.append(time.perf_counter() - start)
@@ -84,6 +86,8 @@ def cells(measured):
 
 
 def main():
+    # A process of its own, so that this one holds no threads of JAX when it starts the others.
+    subprocess.run([sys.executable, Path(__file__).with_name("jax_quantities.py")], check=True)
     print("| Function | Parameters | camber | Peak memory | optax | Peak memory |")
     print("|---|--:|--:|--:|--:|--:|")
     for function, hidden in CASES:

@@ -1,93 +1,128 @@
-"""One network, written in PyTorch and in Flax, has the same curvature."""
+"""Networks that are written in PyTorch and in JAX have the same curvature."""
 
-import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from torch import nn
+from torch.nn import functional as F
 
 import camber
 import camber.jax as cj
-from tests.jax_front.problems import batches, close, cross_entropy
+from tests.jax_front.problems import batches, close, cross_entropy, flat
 
-NAMES = {
-    f"{index}.{theirs}": f"params.{layer}.{ours}"
-    for index, layer, weight in (
-        (0, "Conv_0", "kernel"),
-        (3, "LayerNorm_0", "scale"),
-        (4, "Dense_0", "kernel"),
-    )
-    for theirs, ours in (("weight", weight), ("bias", "bias"))
+
+def linear(p, name, x):
+    return x @ p[f"{name}.weight"].T + p[f"{name}.bias"]
+
+
+def layer_norm(p, name, x):
+    x = (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + 1e-5)
+    return x * p[f"{name}.weight"] + p[f"{name}.bias"]
+
+
+def mlp():
+    model = nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.Linear(3, 3))
+    return model, lambda p, x: linear(p, "2", jnp.tanh(linear(p, "0", x))), torch.randn(7, 4)
+
+
+def cnn():
+    def apply(p, x):
+        x = jax.lax.conv(x, p["0.weight"], (2, 1), "VALID") + p["0.bias"][:, None, None]
+        return linear(p, "4", layer_norm(p, "3", jnp.tanh(x).reshape(len(x), -1)))
+
+    layers = nn.Conv2d(2, 2, 2, (2, 1)), nn.Tanh(), nn.Flatten(), nn.LayerNorm(4), nn.Linear(4, 3)
+    return nn.Sequential(*layers), apply, torch.randn(7, 2, 4, 2)
+
+
+class Transformer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.norm = nn.Embedding(5, 4), nn.LayerNorm(4)
+        self.qkv, self.out = nn.Linear(4, 12, bias=False), nn.Linear(4, 4)
+
+    def forward(self, batch):
+        x, attention_mask = self.table(batch["input_ids"]), batch["attention_mask"]
+        q, k, v = self.qkv(self.norm(x)).chunk(3, -1)
+        scores = (q @ k.mT).masked_fill(attention_mask[:, None] == 0, -1e9)
+        return F.linear(x + self.out(scores.softmax(-1) @ v), self.table.weight).mT
+
+
+def attend(p, batch):
+    x = p["table.weight"][batch["input_ids"]]
+    q, k, v = jnp.split(layer_norm(p, "norm", x) @ p["qkv.weight"].T, 3, -1)
+    scores = jnp.where(batch["attention_mask"][:, None] == 0, -1e9, q @ k.mT)
+    return (x + linear(p, "out", jax.nn.softmax(scores) @ v)) @ p["table.weight"].T
+
+
+def twins(name):
+    """The same objective in both frameworks. The batches differ, which must not matter."""
+    torch.manual_seed(0)
+    options = {}
+    if name == "transformer":
+        model, apply = Transformer(), attend
+        mask = torch.arange(3) < torch.tensor([3, 1, 2, 3, 2, 2, 3])[:, None]
+        x = {"input_ids": torch.randint(5, (7, 3)), "attention_mask": mask.long()}
+        y = torch.randint(5, (7, 3)).masked_fill(~mask, -100)
+        data = [({k: v[s] for k, v in x.items()}, y[s]) for s in (slice(4), slice(4, 7))]
+        options["weight"] = lambda y: (y >= 0).sum(1)
+
+        def loss(logits, y):
+            return (cross_entropy(logits, jnp.maximum(y, 0)) * (y >= 0)).sum(1)
+    else:
+        model, apply, x = {"mlp": mlp, "cnn": cnn}[name]()
+        x, y, loss = x.double(), torch.randint(3, (7,)), cross_entropy
+        data = batches(x, y, 3)
+    params = {name: p.detach().numpy() for name, p in model.double().named_parameters()}
+    in_jax = cj.Objective(apply, loss, params, jax.tree.map(np.asarray, (x, y)), **options)
+    return camber.Objective(model, nn.CrossEntropyLoss(), data), in_jax
+
+
+def in_order(result):
+    return {name: np.asarray(result[name]) for name in sorted(result)}
+
+
+def same_products(theirs, ours):
+    shapes = theirs.column_layout.shapes
+    vector = {name: torch.randn(shape, dtype=torch.float64) for name, shape in shapes.items()}
+    product = jax.jit(lambda v: ours @ v)(in_order(vector))
+    close(flat(product), flat(in_order(theirs @ vector)), 1e-8)
+
+
+COMMON = [camber.Loss(), camber.Variance(), camber.DiagGGN(), camber.KFLR()]
+QUANTITIES = {
+    "mlp": [camber.KFLR(max_factor=3, bias="joint"), camber.DiagHessian(), camber.Gradient()],
+    "cnn": [camber.KFLR(sharing="reduce", bias="joint"), camber.EKFAC(None, bias="joint")],
+    "transformer": [
+        camber.SampleLosses(),
+        camber.SampleSquaredNorms(),
+        camber.ClippedGradient(1.0),
+        camber.KFAC(empirical=True, sharing="reduce"),
+    ],
 }
 
 
-class Network(nn.Module):
-    @nn.compact
-    def __call__(self, x):
-        x = jnp.tanh(nn.Conv(2, (3,), padding="VALID")(x.mT)).mT
-        return nn.Dense(3)(nn.LayerNorm(epsilon=1e-5)(x.reshape(len(x), -1)))
-
-
-def to_flax(tensors, lead=0):
-    """Flax stores a kernel with its axes reversed."""
-    return {
-        NAMES[name]: x.detach().permute(*range(lead), *range(x.ndim - 1, lead - 1, -1)).numpy()
-        for name, x in tensors.items()
-    }
-
-
-@pytest.fixture
-def twins():
-    model = torch.nn.Sequential(
-        torch.nn.Conv1d(2, 2, 3),
-        torch.nn.Tanh(),
-        torch.nn.Flatten(),
-        torch.nn.LayerNorm(6),
-        torch.nn.Linear(6, 3),
-    ).double()
-    layers = {}
-    for path, value in to_flax(dict(model.named_parameters())).items():
-        _, layer, name = path.split(".")
-        layers.setdefault(layer, {})[name] = value
-    x, y = torch.randn(7, 2, 5, dtype=torch.float64), torch.randint(3, (7,))
-    # The batches differ on purpose: they must not matter.
-    in_flax = cj.Objective(
-        Network().apply, cross_entropy, {"params": layers}, (x.numpy(), y.numpy())
-    )
-    return camber.Objective(model, torch.nn.CrossEntropyLoss(), batches(x, y, 3)), in_flax
-
-
 @pytest.mark.slow
-def test_the_quantities_agree(twins):
-    in_torch, in_flax = twins
-    sample_axes = {
-        camber.Loss(): 0,
-        camber.SampleLosses(): 1,
-        camber.SampleGram(): 2,
-        camber.Gradient(): 0,
-        camber.SampleGradients(): 1,
-        camber.SampleSquaredNorms(): 1,
-        camber.ClippedGradient(1.0): 0,
-        camber.SecondMoment(): 0,
-        camber.Variance(): 0,
-        camber.DiagGGN(): 0,
-        camber.DiagGGN(per_sample=True): 1,
-        camber.DiagHessian(): 0,
-    }
-    results = camber.collect(in_torch, *sample_axes), cj.collect(in_flax, *sample_axes)
-    for lead, theirs, ours in zip(sample_axes.values(), *results, strict=True):
+@pytest.mark.parametrize("name", QUANTITIES)
+def test_the_quantities_and_the_factors_agree(name):
+    (in_torch, in_jax), quantities = twins(name), COMMON + QUANTITIES[name]
+    results = camber.collect(in_torch, *quantities), cj.collect(in_jax, *quantities)
+    for quantity, theirs, ours in zip(quantities, *results, strict=True):
         if isinstance(theirs, dict):
-            for name, value in to_flax(theirs, lead).items():
-                close(ours[name], value, 1e-8)
+            close(flat(ours), flat(in_order(theirs)), 1e-8)
+        elif isinstance(theirs, torch.Tensor):
+            close(ours, theirs.numpy(), 1e-8)
         else:
-            close(ours, np.asarray(theirs), 1e-8)
+            blocks = {block.runs: block for block in theirs.parts}
+            assert set(blocks) == {block.runs for block in ours.parts}, quantity
+            for block in ours.parts:
+                for one, other in zip(block.sides, blocks[block.runs].sides, strict=True):
+                    close(one.array, other.array.numpy(), 1e-8)
+            same_products(theirs, ours)
 
 
 @pytest.mark.parametrize("kind", ["Hessian", "GGN", "EmpiricalFisher"])
-def test_the_operators_agree(twins, kind):
-    in_torch, in_flax = twins
-    gradient = camber.collect(in_torch, camber.Gradient())
-    vector = {name: torch.randn_like(value) for name, value in gradient.items()}
-    ours = getattr(cj, kind)(in_flax) @ to_flax(vector)
-    for name, value in to_flax(getattr(camber, kind)(in_torch) @ vector).items():
-        close(ours[name], value, 1e-8)
+def test_the_operators_agree(kind):
+    in_torch, in_jax = twins("transformer" if kind == "EmpiricalFisher" else "cnn")
+    same_products(getattr(camber, kind)(in_torch), getattr(cj, kind)(in_jax))

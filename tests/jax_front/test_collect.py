@@ -152,7 +152,7 @@ def test_the_penalty_enters_once_and_only_where_it_belongs():
 @pytest.mark.parametrize(
     ("quantity", "message"),
     [
-        *((kind(), f"^{kind.__name__} is") for kind in (camber.KFAC, camber.KFLR, camber.SqrtGGN)),
+        (camber.KFRA(), "^KFRA is"),
         (camber.Gradient, "Pass an instance"),
         (camber.SampleGradients([10]), "has 10 samples"),
     ],

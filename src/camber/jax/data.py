@@ -1,7 +1,6 @@
 """The user's data as one fixed sequence of batches."""
 
 import sys
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from copy import copy
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 from camber.base.errors import CamberError, InvalidArgument
 from camber.base.memory import format_bytes
 from camber.jax.model import Batch
-from camber.jax.trees import snapshot
+from camber.jax.trees import checksum, is_under_jit, snapshot
 
 
 class Data:
@@ -27,14 +26,15 @@ class Data:
         self._source = source
         self._kept: dict[int, Batch] = {}
         self._checksums: dict[int, int] = {}
-        self.samples = held = 0
+        self.samples = self.largest = held = 0
         in_memory = isinstance(self._source, list | tuple)
         for index, batch in self._read():
             visit(batch)
             self.samples += batch.size
+            self.largest = max(self.largest, batch.size)
             held += sum(array.nbytes for array in jax.tree.leaves(batch))
             self._kept[index] = batch
-            if in_memory or held <= budget:
+            if in_memory or held <= budget or is_under_jit():
                 continue
             if isinstance(self._source, Iterator):
                 raise CamberError(
@@ -42,7 +42,7 @@ class Data:
                     f"{format_bytes(budget)} that may be kept. Pass something that can be iterated "
                     "again, or raise `memory`."
                 )
-            self._checksums |= {i: _checksum(kept) for i, kept in self._kept.items()}
+            self._checksums |= {i: checksum(kept) for i, kept in self._kept.items()}
             self._kept.clear()
         if not self.samples:
             raise CamberError("The data is empty. If it is a generator, it may have been used up.")
@@ -54,7 +54,7 @@ class Data:
             return
         seen = 0
         for index, batch in self._read():
-            if self._checksums.get(index) != _checksum(batch):
+            if self._checksums.get(index) != checksum(batch):
                 break
             seen += batch.size
             yield index, batch
@@ -161,12 +161,3 @@ def _parse(item: Any, index: int) -> tuple[Any, Any, int]:
         )
     pair = jax.tree.map(snapshot, pair)
     return pair[0], pair[-1], leaves[0].shape[0]
-
-
-def _checksum(batch: Batch) -> int:
-    checksum = 0
-    for array in jax.tree.leaves(batch):
-        is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-        content = np.asarray(jax.random.key_data(array) if is_key else array)
-        checksum = zlib.crc32(content.tobytes(), checksum)
-    return checksum

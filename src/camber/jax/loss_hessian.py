@@ -1,11 +1,12 @@
-"""Square roots of the Hessian of the loss in the output, from which GGN diagonals are made.
+"""Square roots of the Hessian of the loss in the output, from which GGN quantities are made.
 
 The Hessian H is written as R S Rᵀ, where S is diagonal with entries ±1. For a convex loss S is the
 identity, so a diagonal is a sum of squares and cannot be negative.
 """
 
 from collections.abc import Callable
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,17 +15,44 @@ from jax.flatten_util import ravel_pytree
 from camber.jax.model import Batch, Model
 from camber.jax.tracing import softmax
 from camber.jax.tracing.graph import Op
-from camber.jax.trees import Leaves, widen
+from camber.jax.trees import Leaves, ravel, widen
 
 _SOFTMAXES = (softmax.logsumexp, softmax.log_softmax)
 
 
-def dense_root(hessian: jax.Array, eps: float) -> tuple[jax.Array, jax.Array]:
-    """R, (C, C), and the diagonal of S, (C,), for a (C, C) matrix computed with precision `eps`.
+class Root(NamedTuple):
+    """R, of shape (W, `width`) for W outputs.
+
+    Attributes:
+        times: Gives Rz and RSz for a vector z.
+        exists: Whether the loss has such a root, without which the products are not valid.
+        is_convex: Whether S is the identity.
+    """
+
+    width: int
+    times: Callable[[jax.Array], tuple[jax.Array, jax.Array]]
+    exists: jax.Array
+    is_convex: jax.Array
+
+    @classmethod
+    def of(cls, root: jax.Array, signs: jax.Array) -> "Root":
+        def times(z: jax.Array) -> tuple[jax.Array, jax.Array]:
+            return root @ z, root @ (signs * z)
+
+        return cls(len(signs), times, jnp.array(True), (signs >= 0).all())
+
+
+def dense_root(
+    model: Model, params: Leaves, batch: Batch, output: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """R, (W, W), and the diagonal of S, (W,), at a flattened output.
 
     Rows and columns are scaled to a unit diagonal first. The rounding of one output's curvature
     then does not swamp that of another, such as a rare class or a second head.
     """
+    product = model.loss_hessian(params, batch, output)
+    hessian = jax.vmap(product)(jnp.eye(len(output), dtype=output.dtype))
+    eps = max(float(jnp.finfo(kind.dtype).eps) for kind in model.program.output_types)
     entries = jnp.abs(hessian)
     row_maxima = entries.max(1)
     # The second term exceeds the diagonal only for an indefinite matrix, where that may be zero.
@@ -37,21 +65,15 @@ def dense_root(hessian: jax.Array, eps: float) -> tuple[jax.Array, jax.Array]:
     return scales[:, None] * vectors * jnp.sqrt(jnp.abs(values)), jnp.sign(values)
 
 
-def closed_form_root(
-    model: Model, params: Leaves, batch: Batch, output: Leaves
-) -> tuple[Callable[[jax.Array], tuple[Leaves, Leaves]], jax.Array]:
-    """Random products with the root, in time and memory linear in the size of the output.
+def closed_form_root(model: Model, params: Leaves, batch: Batch, flat_output: jax.Array) -> Root:
+    """A root whose products take time and memory linear in the size of the output.
 
     Write the loss as F(o, L), where L holds the log-sum-exps of its softmaxes. By the chain rule,
     H is the Hessian of F taken back to the output o, plus ∂F/∂L (diag(p) − ppᵀ) for each softmax
     with probabilities p. The latter has a known root. So has the former if it is diagonal, as it
     is for cross-entropies, elementwise losses, a z-loss and any weighted sum of these.
-
-    Returns:
-        A function from a key to Rz and RSz, both shaped like `output`, for random signs z. And
-        whether this loss is of that form, without which the products are not valid.
     """
-    program = model.program
+    program, output = model.program, model.unflatten(flat_output)
     ops = program.graph.needed(program.graph.outputs, program.outputs)
     sites = [op for op in ops if op.function in _SOFTMAXES and _follows(op, model)]
 
@@ -91,23 +113,28 @@ def closed_form_root(
 
     diagonal = product(jnp.ones_like(flat))
     valid = _is_diagonal(product, diagonal)
+    is_convex = (ravel_pytree((weights, diagonal))[0] >= 0).all()
     if sites:  # a negative term might be outweighed by a softmax, and must not get a sign then
-        valid &= (ravel_pytree((weights, diagonal))[0] >= 0).all()
+        valid &= is_convex
+    ends = list(accumulate([flat.size, *(p.size for p in probabilities)]))
 
-    def draw(key: jax.Array) -> tuple[Leaves, Leaves]:
-        keys = jax.random.split(key, len(sites) + 1)
-        left = jnp.sqrt(jnp.abs(diagonal)) * jax.random.rademacher(keys[0], flat.shape, flat.dtype)
+    def joined(leaves: Leaves) -> jax.Array:
+        return ravel(leaves).astype(flat_output.dtype)
+
+    def times(z: jax.Array) -> tuple[jax.Array, jax.Array]:
+        first, *others = jnp.split(z, ends[:-1])
+        left = jnp.sqrt(jnp.abs(diagonal)) * first
         direct, by_sums = unflatten(left.astype(flat.dtype))
         if not sites:
-            return direct, unflatten((jnp.sign(diagonal) * left).astype(flat.dtype))[0]
+            return joined(direct), joined([jnp.sign(diagonal)]) * joined(direct)
         by_logits = [
             jnp.sqrt(jnp.abs(w)) * _softmax_root(p, op.params["axes"], own)
-            for w, p, op, own in zip(weights, probabilities, sites, keys[1:], strict=True)
+            for w, p, op, own in zip(weights, probabilities, sites, others, strict=True)
         ]
-        both = jax.tree.map(jnp.add, direct, vjp((by_logits, by_sums))[0])
+        both = joined(direct) + joined(vjp((by_logits, by_sums))[0])
         return both, both
 
-    return draw, valid
+    return Root(ends[-1], times, valid, is_convex)
 
 
 def _follows(op: Op, model: Model) -> bool:
@@ -115,9 +142,9 @@ def _follows(op: Op, model: Model) -> bool:
     return op.outputs[0] in model.program.graph.differentiable_in(model.program.outputs)
 
 
-def _softmax_root(p: jax.Array, axes: softmax.Axes, key: jax.Array) -> jax.Array:
-    """A random vector whose covariance along `axes` is diag(p) − ppᵀ."""
-    scaled = jnp.sqrt(p) * jax.random.rademacher(key, p.shape, p.dtype)
+def _softmax_root(p: jax.Array, axes: softmax.Axes, z: jax.Array) -> jax.Array:
+    """The product of a flat z with a root of diag(p) − ppᵀ along `axes`."""
+    scaled = jnp.sqrt(p) * z.reshape(p.shape).astype(p.dtype)
     top = softmax.largest(p, axes)
     others = jnp.where(top, 0, scaled - p * scaled.sum(axes, keepdims=True))
     # The entries sum to zero, which gives that of the likeliest class without cancellation.

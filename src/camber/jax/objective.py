@@ -8,14 +8,18 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from camber.base.errors import CamberError, InvalidArgument, require_choice, require_count
 from camber.base.memory import free_bytes
 from camber.jax.data import Data, is_one_batch
-from camber.jax.model import Functions
-from camber.jax.passes import ONCE, Passes
-from camber.jax.trees import PyTree, named_leaves
+from camber.jax.meshes import device_of, untyped
+from camber.jax.model import Batch, Functions
+from camber.jax.passes import ONCE, Passes, joined
+from camber.jax.trees import PyTree, is_traced, is_under_jit, named_leaves, result_type, snapshot
 from camber.linalg.layout import Layout
+
+_ARRAYS = (jax.Array, np.ndarray)
 
 
 class Objective:
@@ -23,7 +27,8 @@ class Objective:
 
     Building it reads the data and traces the functions. It keeps the parameters, and whatever the
     functions close over, as they are at that moment. Objectives whose traces differ only in such
-    values share their compiled code, so a training loop can build a new one in each step.
+    values share their compiled code, so a training loop can build a new one in each step. It
+    may be built under `jit`, from traced parameters, data and state.
 
     Args:
         apply: `(params, inputs) -> output`, a pure function of a whole batch.
@@ -31,6 +36,10 @@ class Objective:
         params: A pytree of real floating-point arrays.
         data: One batch or an iterable of batches. A batch is a pair `(inputs, targets)` of pytrees
             with the samples on axis 0, or a mapping or an array, which serves as both.
+        state: A pytree that is not differentiated, such as batch statistics or frozen weights.
+            With it, the call is `apply(params, state, inputs)`.
+        weight: `(targets) -> (N,)`, each sample's number of terms, such as its tokens that count.
+            A mean is then over these: the sum of the losses divided by the sum of the weights.
         penalty: `(params) -> scalar`, added once. It enters `Loss`, `Gradient`, `Hessian` and the
             summed `DiagHessian`.
         reduction: Whether the objective is the mean of the samples' losses or their sum.
@@ -40,17 +49,20 @@ class Objective:
         memory: The bytes for the work on one micro-batch, and likewise for keeping the data.
             Default: a quarter of the free memory for each.
         seed: An integer or a JAX key, which fixes the Monte-Carlo samples. By default each
-            objective takes a seed of its own from the operating system, and keeps it.
+            objective takes a seed of its own from the operating system, and keeps it. Under `jit`
+            it must be given.
         progress: Whether to show bars. Default: on a terminal or in a notebook, after two seconds.
     """
 
     def __init__(
         self,
-        apply: Callable[[PyTree, Any], Any],
+        apply: Callable[..., Any],
         loss: Callable[[Any, Any], jax.Array],
         params: PyTree,
         data: Any,
         *,
+        state: PyTree = None,
+        weight: Callable[[Any], jax.Array] | None = None,
         penalty: Callable[[PyTree], jax.Array] | None = None,
         reduction: Literal["mean", "sum"] = "mean",
         single_batch: bool | None = None,
@@ -59,32 +71,46 @@ class Objective:
         seed: int | jax.Array | None = None,
         progress: bool | None = None,
     ) -> None:
-        for name, function in {"apply": apply, "loss": loss, "penalty": penalty}.items():
-            if not callable(function) and not (name == "penalty" and function is None):
+        given = {"apply": apply, "loss": loss, "weight": weight, "penalty": penalty}
+        for name, function in given.items():
+            if not callable(function) and (function is not None or name in ("apply", "loss")):
                 raise InvalidArgument(
                     f"{name} must be a function, not a {type(function).__name__}."
                 )
         if memory is not None and not (isinstance(memory, Real) and 1 <= memory < float("inf")):
             raise InvalidArgument(f"memory must be a positive number of bytes, not {memory!r}.")
         require_choice("reduction", reduction, ("mean", "sum"))
+        if weight is not None and reduction == "sum":
+            raise InvalidArgument('weight sets what a mean divides by. It needs reduction="mean".')
         require_count("micro_batch", micro_batch, optional=True)
         key, named, structure = _key(seed), named_leaves(params), jax.tree.structure(params)
         leaves = list(named.values())
-        device = min(leaves[0].devices(), key=lambda device: device.id)
+        device = device_of(leaves)
         budget = int(memory or free_bytes(device) // 4)
+        state = jax.tree.map(lambda x: snapshot(x) if isinstance(x, _ARRAYS) else x, state)
 
         functions = partial(Functions, params=jax.tree.unflatten(structure, leaves))
+        traced, counted, places = functions(apply, loss, state=state), [], []
         if single_batch is None:
-            single_batch = is_one_batch(data, lambda batch: functions(apply, loss).model(batch))
-        traced = functions(apply, loss)
-        batches = Data([data] if single_batch else data, budget, traced.model)
+            single_batch = is_one_batch(
+                data, lambda batch: functions(apply, loss, state=state).model(batch)
+            )
+
+        def visit(batch: Batch) -> None:
+            traced.model(batch)
+            places.append(device_of((leaves, batch)))
+            if weight is not None:
+                counted.append(_counts(weight, batch, result_type(leaves)))
+
+        batches = Data([data] if single_batch else data, budget, visit)
+        weights = joined(counted) if counted else None
         traced_penalty = None
         if penalty is not None:
             # As a model of one sample, a penalty can be given to every kernel.
             traced_penalty = functions(partial(_scalar, penalty), lambda value, _: value)
             traced_penalty.model(ONCE)
         self._passes = Passes(
-            functions=traced,
+            functions=traced.scaled(None if weights is None else _scale(weights)),
             penalty=traced_penalty,
             params=leaves,
             structure=structure,
@@ -94,10 +120,19 @@ class Objective:
             micro_batch=micro_batch,
             memory=None if memory is None else budget,
             budget=budget,
-            device=device,
+            device=places[0],
             key=key,
             progress=progress,
+            weights=weights,
         )
+        self._options: dict[str, Any] = {
+            "state": state,
+            "weight": weight,
+            "reduction": reduction,
+            "micro_batch": micro_batch,
+            "memory": memory,
+            "progress": progress,
+        }
 
     def __repr__(self) -> str:
         samples, size = self._passes.data.samples, self._passes.layout.size
@@ -111,11 +146,39 @@ def passes_of(objective: Objective) -> Passes:
         raise InvalidArgument(
             f"Expected a camber.jax.Objective, not a {kind.__module__}.{kind.__name__}."
         )
-    _ = objective._passes.losses
+    if not is_under_jit():
+        _ = objective._passes.losses
     return objective._passes
 
 
-def _key(seed: Any) -> jax.Array:
+def variant(objective: Objective, params: PyTree, data: Any, **changes: Any) -> Objective:
+    """The same functions and options, but for the penalty, on other parameters and data."""
+    functions = objective._passes.functions
+    options = {"loss": functions.loss, **objective._options, **changes}
+    return Objective(functions.apply, params=params, data=data, **options)
+
+
+def _counts(weight: Callable[[Any], jax.Array], batch: Batch, dtype: Any) -> jax.Array:
+    counts = jnp.asarray(weight(batch.targets))
+    if counts.shape != (batch.size,):
+        raise CamberError(
+            f"weight(targets) must return one value per sample, of shape ({batch.size},), but it "
+            f"returned shape {counts.shape}. Sum a mask over its other axes."
+        )
+    return untyped(counts).astype(dtype)
+
+
+def _scale(weights: jax.Array) -> jax.Array:
+    """What makes the mean of the samples' losses a mean over their terms."""
+    total = weights.sum()
+    if not is_traced(total) and not (0 < total < jnp.inf and weights.min() >= 0):
+        raise CamberError("The weights must be finite and at least 0, and not all zero.")
+    return len(weights) / total
+
+
+def _key(seed: Any) -> jax.Array | None:
+    if seed is None and is_under_jit():
+        return None
     if seed is None:
         return jax.random.fold_in(jax.random.key(secrets.randbits(31)), secrets.randbits(31))
     if isinstance(seed, Integral):

@@ -1,11 +1,10 @@
-"""Statistics of the per-sample gradients, which are formed one micro-batch at a time."""
+"""Statistics of the per-sample gradients, which stay factored wherever that is faster."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from camber.base.memory import require_fit
 from camber.base.quantities import (
@@ -16,39 +15,24 @@ from camber.base.quantities import (
     Variance,
 )
 from camber.jax.model import Batch, Model
-from camber.jax.passes import Passes, add, divide
+from camber.jax.passes import Passes, add, divide, joined
+from camber.jax.per_sample.capture import Capture
+from camber.jax.per_sample.factored import Gradients, Spread
+from camber.jax.per_sample.pairs import pairwise
 from camber.jax.trees import Leaves
 
 STATISTICS = (SampleSquaredNorms, ClippedGradient, SecondMoment, Variance)
 
 
-class _Spread(NamedTuple):
-    """The mean of some gradients, `anchor + offset`, and their sum of squares around it.
-
-    The anchor is one of the gradients. Differences from it are exact even if the mean is much
-    larger than the spread, where differences from a rounded mean would not be.
-    """
-
-    anchor: jax.Array
-    offset: jax.Array
-    squares: jax.Array
-
-    @classmethod
-    def of(cls, gradients: jax.Array) -> "_Spread":
-        shifted = gradients - gradients[0]
-        offset = shifted.mean(0)
-        return cls(gradients[0], offset, ((shifted - offset) ** 2).sum(0))
-
-
 @jax.jit
-def _merge(old: list[_Spread], new: list[_Spread], seen: float, size: float) -> list[_Spread]:
+def _merge(old: list[Spread], new: list[Spread], seen: float, size: float) -> list[Spread]:
     """The pairwise update of Chan, Golub and LeVeque (1979), which only ever adds squares."""
     share = size / (seen + size)
 
-    def merge(a: _Spread, b: _Spread) -> _Spread:
+    def merge(a: Spread, b: Spread) -> Spread:
         gap = (b.anchor - a.anchor) + (b.offset - a.offset)
         squares = a.squares + b.squares + seen * share * gap**2
-        return _Spread(a.anchor, a.offset + share * gap, squares)
+        return Spread(a.anchor, a.offset + share * gap, squares)
 
     return list(map(merge, old, new))
 
@@ -56,8 +40,8 @@ def _merge(old: list[_Spread], new: list[_Spread], seen: float, size: float) -> 
 def _reduce(
     model: Model, params: Leaves, batch: Batch, *, quantities: tuple[Quantity, ...]
 ) -> list[Any]:
-    gradients = model.sample_gradients(params, batch)
-    squared_norms = [(g**2).sum(tuple(range(1, g.ndim))) for g in gradients]
+    gradients = Capture(model, params, batch, "losses").gradients()
+    squared_norms = [own[0] for own in gradients.sum_by_leaf(lambda part: part.norms())]
 
     def reduce(quantity: Quantity) -> list[Any]:
         match quantity:
@@ -65,10 +49,12 @@ def _reduce(
                 return squared_norms
             case ClippedGradient(max_norm):
                 factors = jnp.minimum(1, max_norm / jnp.sqrt(sum(squared_norms)))
-                return [jnp.tensordot(factors, g, 1) for g in gradients]
+                return gradients.by_leaf(lambda part: part.sum(factors[None]))
             case SecondMoment():
-                return [(g**2).sum(0) for g in gradients]
-        return [_Spread.of(g) for g in gradients]
+                return gradients.squares(jnp.ones(gradients.lead, gradients.dtype))
+        spreads = [(part.site, part.spread()) for part in gradients.parts().values()]
+        fields = [gradients.assembled([(site, x[k]) for site, x in spreads]) for k in range(3)]
+        return list(map(Spread, *fields))
 
     return [reduce(quantity) for quantity in quantities]
 
@@ -91,7 +77,7 @@ def statistics(passes: Passes, quantities: Sequence[Quantity]) -> dict[Quantity,
     def finish(quantity: Quantity, total: Any) -> Leaves:
         match quantity:
             case SampleSquaredNorms():
-                return [jnp.asarray(np.concatenate(parts)) for parts in zip(*total, strict=True)]
+                return joined(total)
             case ClippedGradient():
                 return divide(total, passes.divisor)
             case SecondMoment():
@@ -101,25 +87,17 @@ def statistics(passes: Passes, quantities: Sequence[Quantity]) -> dict[Quantity,
     return {quantity: finish(quantity, total) for quantity, total in totals.items()}
 
 
-def _flat_gradients(model: Model, params: Leaves, batch: Batch) -> jax.Array:
-    return jnp.hstack([g.reshape(batch.size, -1) for g in model.sample_gradients(params, batch)])
+def sample_gradients(model: Model, params: Leaves, batch: Batch) -> Leaves:
+    """(N, …) for each parameter."""
+    return [own[0] for own in Capture(model, params, batch, "losses").gradients().formed()]
+
+
+def _compact(model: Model, params: Leaves, batch: Batch) -> Gradients:
+    return Capture(model, params, batch, "losses").gradients().compact()
 
 
 def gram(passes: Passes) -> jax.Array:
-    """The (N, N) inner products. If the gradients do not fit, each band of rows takes a pass."""
-    count, itemsize = passes.data.samples, passes.dtype.itemsize
-    advice = "Use fewer samples."
-    require_fit("SampleGram", 2 * count**2 * itemsize, advice, device=passes.device)
-    result = np.zeros((count, count), passes.dtype)
-    band = max(1, passes.budget // (2 * passes.layout.size * itemsize))
-    for first in range(0, count, band):
-        held: list[tuple[Any, jax.Array]] = []
-        for part, gradients in passes.each(_flat_gradients, mode="sample"):
-            inside = (first <= part.positions) & (part.positions < first + band)
-            if inside.any():
-                held.append((part.positions[inside], gradients[inside]))
-            for positions, rows in held:
-                result[np.ix_(positions, part.positions)] = jnp.inner(rows, gradients)
-    for row in range(count):
-        result[row, :row] = result[:row, row]
-    return jnp.asarray(result)
+    """The (N, N) inner products."""
+    size = 2 * passes.data.samples**2 * passes.dtype.itemsize
+    require_fit("SampleGram", size, "Use fewer samples.", device=passes.device)
+    return pairwise(_compact, passes, None, "trace")

@@ -1,6 +1,7 @@
 """A traced function as a flat list of operations, which can be read, rewritten and run again."""
 
 import hashlib
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,6 +16,8 @@ from camber.jax.trees import is_real
 
 CUSTOM_JVP = ("custom_jvp_call",)
 CUSTOM_VJP = ("custom_vjp_call", "custom_vjp_call_jaxpr")
+CHECKPOINTS = ("checkpoint", "remat", "remat2")
+OUTPUT = "camber output"  # marks in the trace where `apply` ends and `loss` begins
 _INLINED = ("jit", "pjit", "closed_call")
 
 
@@ -48,6 +51,12 @@ class Op:
     @property
     def has_effects(self) -> bool:
         return self.equation is not None and bool(self.equation.effects)
+
+    def carries(self, live: set[int]) -> bool:
+        """Whether a derivative may pass from its inputs to one of the `live` values."""
+        return self.has_effects or (
+            self.name != "stop_gradient" and not live.isdisjoint(self.outputs)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +116,14 @@ class Graph:
                 reached.update(i for i in op.outputs if _is_inexact(self.types[i]))
                 reached.difference_update(closed.intersection(op.outputs))
         return reached
+
+    def feeding(self, targets: Iterable[int]) -> set[int]:
+        """The values by which `targets` may have a derivative. An effect may pass any value on."""
+        live = {i for i in targets if _is_inexact(self.types[i])}
+        for op in reversed(self.ops):
+            if op.carries(live):
+                live.update(i for i in op.inputs if _is_inexact(self.types[i]))
+        return live
 
 
 def _is_inexact(kind: Any) -> bool:
@@ -258,8 +275,24 @@ def parameter(value: Any, rules: bool = False) -> Hashable:
     return value if isinstance(value, Hashable) else object()
 
 
+class _Identical:
+    """Compares by identity. It does not keep a tracer alive, which JAX would report as a leak."""
+
+    def __init__(self, value: Any) -> None:
+        self._reference, self._hash = weakref.ref(value), id(value)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        own = self._reference()
+        return isinstance(other, _Identical) and own is not None and own is other._reference()
+
+
 def content(value: Any) -> Hashable:
-    """The dtype, the shape and the bits of an array or a scalar."""
+    """The dtype, the shape and the bits of an array or a scalar. A tracer equals only itself."""
+    if isinstance(value, jax.core.Tracer):
+        return _Identical(value)
     if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         with jax.ensure_compile_time_eval():
             return value.dtype, content(jax.random.key_data(value))

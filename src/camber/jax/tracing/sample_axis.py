@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from camber.jax.tracing.graph import (
+    CHECKPOINTS,
     CUSTOM_JVP,
     CUSTOM_VJP,
     Graph,
@@ -52,7 +53,6 @@ class Unknown:
 
 State = Samples | Shared | Unknown
 
-_CALLS = frozenset({"checkpoint", "remat", "remat2"})
 _LAYOUT = frozenset({"broadcast_in_dim", "copy", "reshape", "squeeze"})
 # Parameters of operations that do not change with the batch size unless the function does.
 _SIZE_FREE = (
@@ -66,15 +66,18 @@ def why_inseparable(graph: Graph, parameters: int, size: int) -> str | None:
     """`None` if each loss depends on its own sample alone, or else where the proof fails.
 
     Args:
-        graph: From the parameters' leaves and then the batch's to the (N,) losses.
+        graph: From the parameters' leaves and then the batch's to the (N,) losses, and perhaps
+            to further arrays. These must hold the samples one after the other.
         parameters: How many of the inputs are parameters.
         size: N, at least 2.
     """
     states = [Shared() if k < parameters else Samples(0) for k in range(len(graph.inputs))]
-    state = _Proof(graph, size).outputs(states)[0]
-    if state == Samples(0) or (isinstance(state, Shared) and 0 in state.uniform):
-        return None
-    return state.cause if isinstance(state, Unknown) else "the order of the losses"
+    for state, i in zip(_Proof(graph, size).outputs(states), graph.outputs, strict=True):
+        rows = (*graph.types[i].shape, 1)[0]
+        is_uniform = isinstance(state, Shared) and 0 in state.uniform
+        if rows % size or not (is_uniform or state == Samples(0, rows // size)):
+            return state.cause if isinstance(state, Unknown) else "the order of the results"
+    return None
 
 
 class _Proof:
@@ -103,7 +106,7 @@ class _Proof:
     def _step(self, op: Op, states: list[State]) -> State | list[State]:
         if op.has_effects or not op.outputs:
             return Unknown(op.name)
-        if op.name in _CALLS:
+        if op.name in CHECKPOINTS:
             return self._inner(next(bodies(op.params)), states)
         if op.name == "gather" and (state := self._own_rows(op)):
             return state
@@ -242,7 +245,7 @@ def _summarise(graph: Graph, inputs: list[Any], size: int) -> tuple[Any, ...]:
         if op.name in _LAYOUT or (is_cast and types[0].dtype == graph.types[op.inputs[0]].dtype):
             labels[op.outputs[0]] = given[0]
             continue
-        if op.name in _CALLS:
+        if op.name in CHECKPOINTS:
             results = _summarise(flatten(next(bodies(op.params))), given, size)
             labels.update(zip(op.outputs, results, strict=True))
             continue

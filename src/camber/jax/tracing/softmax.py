@@ -17,6 +17,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from camber.jax.tracing.graph import (
+    CHECKPOINTS,
     CUSTOM_JVP,
     Graph,
     Op,
@@ -31,7 +32,7 @@ from camber.jax.trees import is_real, widen
 
 Axes = tuple[int, ...]
 _VIEWS = ("convert_element_type", "reshape", "rev", "slice", "squeeze", "transpose")
-_CONTROL_FLOW = ("scan", "cond", "checkpoint", "remat", "remat2")
+_CONTROL_FLOW = ("scan", "cond", *CHECKPOINTS)
 
 
 def masked(logits: jax.Array, mask: jax.Array | None) -> jax.Array:

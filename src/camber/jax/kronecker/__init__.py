@@ -1,0 +1,1 @@
+"""Kronecker factors: their sums, their eigenbases, and the optax transformation."""

@@ -1,0 +1,77 @@
+"""Passes that read each sample's output, and the tangent kernel."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+
+from camber.base.errors import CamberError, InvalidArgument
+from camber.base.float32 import in_full_float32
+from camber.base.memory import require_fit
+from camber.jax.model import Batch, Model
+from camber.jax.objective import Objective, passes_of
+from camber.jax.passes import Passes
+from camber.jax.per_sample.capture import Capture
+from camber.jax.per_sample.columns import unit_columns
+from camber.jax.per_sample.factored import Gradients
+from camber.jax.per_sample.pairs import pairwise
+from camber.jax.trees import Leaves, is_traced
+
+
+def by_output(objective: Objective) -> Passes:
+    """The objective's passes, without the mean over samples."""
+    return replace(passes_of(objective), reads_output=True, divisor=1)
+
+
+def outputs_per_sample(passes: Passes, batch: Batch) -> int:
+    """C. It refuses an output that does not have the samples on its first axis."""
+    program = passes.functions.model(batch).program
+    shapes = [kind.shape for kind in program.output_types]
+    # Further axes may be folded into the first, if the trace shows that it is sample by sample.
+    is_proved = not passes.obstacle(batch)
+    if not shapes or not (is_proved or all(shape[:1] == (batch.size,) for shape in shapes)):
+        raise CamberError(
+            f"apply must return real arrays with the {batch.size} samples on axis 0, but their "
+            f"shapes are {shapes}. Transpose them, and leave out what belongs to no sample."
+        )
+    return program.output_size // batch.size
+
+
+def require_like_outputs(what: str, sides: list[Passes]) -> int:
+    """The number of outputs that every sample has. The samples must not affect each other."""
+    widths = {outputs_per_sample(passes, batch) for passes in sides for _, batch in passes.data}
+    if len(widths) > 1:
+        raise CamberError(
+            f"{what} needs the same number of outputs for all samples, but they have "
+            f"{sorted(widths)}. Pad the batches to one length."
+        )
+    for passes in sides:
+        passes.require_independent(what)
+    return widths.pop()
+
+
+def require_same_parameters(a: Passes, b: Passes) -> None:
+    pairs = zip(a.params, b.params, strict=False)
+    same = (jnp.array_equal(x, y) for x, y in pairs if x is not y)
+    if a.layout != b.layout or not all(is_traced(own) or own for own in same):
+        raise InvalidArgument("The two objectives must have the same parameters.")
+
+
+def _jacobians(model: Model, params: Leaves, batch: Batch) -> Gradients:
+    capture = Capture(model, params, batch, "own output")
+    columns = unit_columns(capture.output)
+    return capture.gradients(columns.at(jnp.arange(columns.count)).left).compact()
+
+
+@in_full_float32
+def ntk(a: Objective, b: Objective | None, outputs: str) -> jax.Array:
+    """`camber.ntk` for JAX objectives."""
+    sides = [by_output(a)] if b is None or b is a else [by_output(a), by_output(b)]
+    require_same_parameters(sides[0], sides[-1])
+    width = require_like_outputs("ntk", sides)
+    entries = {"full": width**2, "diagonal": width, "trace": 1}[outputs]
+    size = 2 * sides[0].data.samples * sides[-1].data.samples * entries * sides[0].dtype.itemsize
+    require_fit(
+        "The kernel", size, 'Use fewer samples, or outputs="trace".', device=sides[0].device
+    )
+    return pairwise(_jacobians, sides[0], sides[1] if sides[1:] else None, outputs)

@@ -1,0 +1,13 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_sharded_data_and_parameters_give_the_same(kind):
+    worker = Path(__file__).with_name("mesh_worker.py")
+    done = subprocess.run([sys.executable, worker, kind], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
