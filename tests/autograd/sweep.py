@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import camber
 from camber.autograd.graph import coarsest_dtype, walk
-from camber.autograd.overrides import Overriding, for_order
+from camber.autograd.replacements.overrides import Overriding, for_order
 from tests.operators import as_real
 from tests.reference import flat
 

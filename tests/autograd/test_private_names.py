@@ -16,20 +16,12 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import camber
-from camber.autograd import (
-    decompositions,
-    fsdp,
-    graph,
-    hooks,
-    interception,
-    modules,
-    overrides,
-    tensors,
-)
+from camber.autograd import fsdp, graph, hooks, interception, modules, tensors
 from camber.autograd.custom_functions import check_existing_functions
 from camber.autograd.dispatch import Observer, observing, unobserved
 from camber.autograd.eager import eager
-from camber.autograd.grouped import grouped_product
+from camber.autograd.replacements import decompositions, overrides
+from camber.autograd.replacements.grouped import grouped_product
 
 TESTED = set()
 

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import camber
 from benchmarks.measuring import peak_bytes
-from camber.autograd import chunks
+from camber.autograd.replacements import chunks
 
 LOSS = nn.CrossEntropyLoss()
 TINY = 2000  # A budget in which every block is recomputed.

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from camber.autograd.dispatch import observing
-from camber.autograd.overrides import Overriding, for_order
+from camber.autograd.replacements.overrides import Overriding, for_order
 from camber.autograd.tensors import identical
 from camber.tracing.labels import Axis, Mixed, One
 from camber.tracing.trace import Trace

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import camber
 from camber.autograd.dispatch import observing
-from camber.autograd.overrides import Overriding, for_order
+from camber.autograd.replacements.overrides import Overriding, for_order
 from camber.tracing.codes import coupled_axes, separating_subsets
 from camber.tracing.labels import Axis
 from camber.tracing.trace import Trace

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from camber.autograd import decompositions
 from camber.autograd.custom_functions import autocast_for_backward, check_existing_functions
 from camber.autograd.dispatch import tensors_in
 from camber.autograd.graph import Graph, Node, kind, saved, walk
 from camber.autograd.hooks import OwnHook, secure
+from camber.autograd.replacements import decompositions
 from camber.autograd.tensors import inner_product, noise_like
 from camber.autograd.vjp import gradients, vjp
 from camber.base.errors import CamberError

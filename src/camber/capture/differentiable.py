@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from camber.autograd.graph import coarsest_dtype
-from camber.autograd.overrides import ANY_ORDER
+from camber.autograd.replacements.overrides import ANY_ORDER
 from camber.autograd.tensors import agree
 from camber.autograd.vjp import gradients
 from camber.base.errors import CamberError

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from camber.autograd.dispatch import Call, Observer, tensors_in
-from camber.autograd.overrides import Overrides, is_transformed
+from camber.autograd.replacements.overrides import Overrides, is_transformed
 from camber.autograd.tensors import storage_id
 from camber.tracing.axis_rules import SHAPE_ONLY, rule_for
 

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from camber.autograd.bilinear import hold_fixed
 from camber.autograd.graph import walk
+from camber.autograd.replacements.bilinear import hold_fixed
 from camber.autograd.second_order import Tensors
 from camber.autograd.tensors import noise_like
 from camber.autograd.trusted import untrusted

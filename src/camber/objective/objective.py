@@ -33,7 +33,7 @@ class Objective(Summable):
         model: Any module, as it is.
         loss: A `torch.nn` loss or any function `(output, target) -> scalar`. With `None`, the
             model's own `.loss` serves, or what `forward` returns: a scalar, or a value per sample.
-            If a cross-entropy or a squared error gave that scalar, its input counts as the output.
+            If known losses make up that scalar, their inputs count as the output.
         data: One batch (a tuple, a mapping, a tensor, or a list of tensors), or any other iterable
             of batches. Samples lie along axis 0. Batches are moved to the model's device.
         forward: `(model, batch) -> (output, target)`. By default `(x, y)` gives `model(x), y`; a

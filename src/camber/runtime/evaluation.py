@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from camber import cpu
-from camber.autograd import chunks
-from camber.autograd.bilinear import BILINEAR
 from camber.autograd.graph import walk
 from camber.autograd.modules import own_buffers, own_parameters, refresh_derived_weights
-from camber.autograd.overrides import ANY_ORDER
+from camber.autograd.replacements import chunks
+from camber.autograd.replacements.bilinear import BILINEAR
+from camber.autograd.replacements.overrides import ANY_ORDER
 from camber.autograd.second_order import needs_repair
 from camber.base.errors import CamberError
 from camber.cpu.channels_last import ChannelsLast
@@ -28,7 +28,7 @@ from camber.runtime.isolation import records
 from camber.runtime.isolation.bounds import bounds_checks
 from camber.runtime.isolation.runner import Attempt, Runner
 from camber.runtime.isolation.state import Changes, Tripwire
-from camber.runtime.loss_evaluation import LossEvaluator
+from camber.runtime.losses.evaluation import LossEvaluator
 from camber.runtime.micro_batch import MicroBatch
 from camber.runtime.plan import Plan
 from camber.runtime.recomputation.footprint import (

@@ -17,17 +17,17 @@ from camber.objective.losses.recognition import is_bare
 from camber.objective.objective import Objective
 from camber.objective.seeds import mix_seed
 from camber.runtime import ranks
-from camber.runtime.combining import Combining, NeedsCounts
 from camber.runtime.coupling import find_coupling
 from camber.runtime.evaluation import Evaluator
 from camber.runtime.forward_pass import Samples
 from camber.runtime.isolation.randomness import Randomness
+from camber.runtime.losses.combining import Combining, NeedsCounts
+from camber.runtime.losses.weighting import Weighting
 from camber.runtime.micro_batch import MicroBatch
 from camber.runtime.plan import Plan
 from camber.runtime.ranks import Counts, OutOfMemory, Ranks, Sums
 from camber.runtime.retry import is_out_of_memory
 from camber.runtime.splitting import Splitter, obstacle_in
-from camber.runtime.weighting import Weighting
 from camber.tracing.trace import Trace
 
 _warned_of_dropout: WeakSet[Objective] = WeakSet()

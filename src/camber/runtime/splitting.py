@@ -22,10 +22,10 @@ from camber.runtime.coupling import batch_statistics
 from camber.runtime.evaluation import Evaluator
 from camber.runtime.forward_pass import ForwardPass, Samples
 from camber.runtime.isolation.state import Changes
+from camber.runtime.losses.weighting import Weighting, evaluation_mode, totals_agree
 from camber.runtime.micro_batch import MicroBatch
 from camber.runtime.recomputation.footprint import WORKING_FACTOR
 from camber.runtime.recomputation.tape import repeated_modules
-from camber.runtime.weighting import Weighting, evaluation_mode, totals_agree
 from camber.tracing.constants import ConstantsTrace
 
 _MARGIN = 2

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from camber.autograd.decompositions import per_axis
 from camber.autograd.graph import Node, output_shape, saved
+from camber.autograd.replacements.decompositions import per_axis
 from camber.capture.rules.base import RULES, Sorter, Use
 from camber.per_sample.inputs import ALL, Inputs
 from camber.per_sample.linear import Linear

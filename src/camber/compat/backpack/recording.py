@@ -21,7 +21,7 @@ from torch.utils.hooks import RemovableHandle
 
 from camber.autograd.hooks import OwnHook
 from camber.autograd.interception import pass_keeps_graph
-from camber.autograd.overrides import is_transformed
+from camber.autograd.replacements.overrides import is_transformed
 from camber.base.errors import InvalidArgument
 from camber.hbp.chain import Call, is_layer, port_of
 

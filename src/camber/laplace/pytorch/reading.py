@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from camber.autograd.overrides import Overriding
+from camber.autograd.replacements.overrides import Overriding
 from camber.autograd.second_order import recording_gradients
 from camber.autograd.tensors import view_base
 from camber.autograd.vjp import gradients

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from camber.autograd.overrides import Overriding
+from camber.autograd.replacements.overrides import Overriding
 from camber.base.errors import CamberError, InvalidArgument, require_choice
 
 

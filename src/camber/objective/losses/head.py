@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from camber.autograd.graph import COPIES, RESHAPES, Node, kind
-from camber.autograd.overrides import Overrides, is_transformed
+from camber.autograd.replacements.overrides import Overrides, is_transformed
 from camber.autograd.tensors import is_plain, versions, widened
 from camber.objective.losses.base import BatchLoss
 from camber.objective.losses.softmax import CrossEntropy, GradientOf

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from camber.autograd.graph import creation_order, depends_on, leaf_nodes, walk
-from camber.autograd.overrides import Overriding
+from camber.autograd.replacements.overrides import Overriding
 from camber.objective import batches
 
 

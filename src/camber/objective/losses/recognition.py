@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from camber.autograd.graph import COPIES, REARRANGEMENTS, RESHAPES, kind
 from camber.autograd.hooks import has_node_hook
 from camber.autograd.modules import forward_hooks, gradient_hooks
-from camber.autograd.overrides import Overrides, Overriding
+from camber.autograd.replacements.overrides import Overrides, Overriding
 from camber.autograd.tensors import versions
 from camber.objective.losses import elementwise, softmax
 from camber.objective.losses.base import KnownLoss, folded_owner

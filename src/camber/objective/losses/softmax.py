@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from camber.autograd.chunks import by_rows
-from camber.autograd.overrides import is_transformed
+from camber.autograd.replacements.chunks import by_rows
+from camber.autograd.replacements.overrides import is_transformed
 from camber.autograd.tensors import summing_dtype, uniform, widened
 from camber.objective.losses.base import (
     Factors,

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from camber.autograd import overrides
 from camber.autograd.dispatch import Call, Observer, observing
 from camber.autograd.eager import Checkpoint, eager
 from camber.autograd.graph import Graph, is_custom, walk
 from camber.autograd.hooks import LinearityMonitor, secure
 from camber.autograd.modules import own_parameters
-from camber.autograd.overrides import Overrides, Overriding
+from camber.autograd.replacements import overrides
+from camber.autograd.replacements.overrides import Overrides, Overriding
 from camber.autograd.second_order import recording_gradients, repair
 from camber.base.autocast import without_autocast
 from camber.base.errors import CamberError

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from camber.autograd.decompositions import per_axis
 from camber.autograd.graph import Graph
-from camber.autograd.overrides import Overrides, is_transformed
+from camber.autograd.replacements.decompositions import per_axis
+from camber.autograd.replacements.overrides import Overrides, is_transformed
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 

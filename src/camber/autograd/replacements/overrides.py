@@ -15,8 +15,8 @@ from torch.autograd import forward_ad
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from camber.autograd import decompositions
-from camber.autograd.grouped import grouped_product
+from camber.autograd.replacements import decompositions
+from camber.autograd.replacements.grouped import grouped_product
 
 Overrides = dict[Callable[..., Any], Callable[..., Any]]
 """Maps a function to the one that is called in its place."""

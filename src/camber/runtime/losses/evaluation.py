@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from camber.autograd.graph import depends_on
-from camber.autograd.overrides import Overrides
+from camber.autograd.replacements.overrides import Overrides
 from camber.base.errors import CamberError
 from camber.objective import batches
 from camber.objective.distributions import as_given

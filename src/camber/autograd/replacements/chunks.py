@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from camber.autograd import decompositions
+from camber.autograd.replacements import decompositions
 from camber.autograd.tensors import summing_dtype
 from camber.autograd.vjp import gradients
 
