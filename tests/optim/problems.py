@@ -14,6 +14,7 @@ OPTIMIZERS = {
     "line_search": optim.LineSearch,
     "polyak": partial(optim.LineSearch, preconditioner="ggn", rule="polyak", accumulate="ams"),
     "newton_cg": partial(optim.NewtonCG, momentum=0.5, max_iter=5),
+    "gauss_newton": optim.GaussNewton,
     "kfac": partial(optim.KFAC, factor_interval=2, inverse_interval=4),
 }
 

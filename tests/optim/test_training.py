@@ -174,7 +174,7 @@ def test_a_scheduler_sets_the_rate(build):
         (lambda p: optim.Armijo(shrink=1), "shrink"),
         (lambda p: optim.NewtonCG(p, split=2), "hbp"),
         (lambda p: optim.NewtonCG(p, curvature="hbp", residual="none"), "residual"),
-        (lambda p: optim.KFAC(p).step(lambda: 0), "no closure"),
+        (lambda p: optim.KFAC(p).step(lambda: 0), "closure must return one"),
         (lambda p: optim.KFAC(p).step(objective(classifier(), 0)), "not in the objective"),
         (lambda p: optim.KFAC(p).load_state_dict(torch.optim.Adam(p).state_dict()), "not that of"),
     ],

@@ -9,9 +9,8 @@ from torch.optim.optimizer import ParamsT
 from camber.base import quantities
 from camber.base.errors import CamberError, require_count
 from camber.linalg.kronecker import KroneckerInverse, KroneckerOperator
-from camber.optim.checks import require_positive, require_range
 from camber.optim.momentum import heavy_ball
-from camber.optim.optimizer import Optimizer
+from camber.optim.optimizer import Optimizer, require_positive, require_range
 from camber.optim.running_factors import Stored, as_block, averaged
 from camber.optim.step import Step, Tensors, inner
 

@@ -9,11 +9,9 @@ from torch.optim.optimizer import ParamsT
 
 from camber.base.errors import CamberError, InvalidArgument, require_choice
 from camber.optim import diagonals, step_rules
-from camber.optim.accumulators import GRADIENT_SCALINGS
-from camber.optim.checks import require_positive
-from camber.optim.diagonals import CURVATURES, divided
+from camber.optim.diagonals import CURVATURES, GRADIENT_SCALINGS, divided
 from camber.optim.momentum import average, heavy_ball, nesterov
-from camber.optim.optimizer import Optimizer
+from camber.optim.optimizer import Optimizer, require_positive
 from camber.optim.step import SHARED, Step, Tensors, inner, require_finite
 from camber.optim.step_rules import Line, Rule
 

@@ -1,9 +1,10 @@
 """Newton steps by conjugate gradients."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
+from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from camber import hbp
@@ -12,15 +13,14 @@ from camber.curvature.gauss_newton import GGN
 from camber.hbp.operators import Options
 from camber.linalg.algorithms.conjugate_gradients import conjugate_gradients
 from camber.linalg.operator import Operator
-from camber.optim.checks import require_range
-from camber.optim.momentum import heavy_ball
-from camber.optim.optimizer import Optimizer
+from camber.optim.adaptive_damping import damped_update
+from camber.optim.optimizer import AdaptiveOptimizer, require_range
 from camber.optim.step import Step, Tensors
 
 _BLOCK_DEFAULTS = {"residual": "zero", "average_input": None, "average_params": None, "split": 1}
 
 
-class NewtonCG(Optimizer):
+class NewtonCG(AdaptiveOptimizer):
     """θ ← θ − lr · (Q + damping · I)⁻¹g, solved by conjugate gradients from zero.
 
     Q is the whole GGN (Martens 2010), or the blocks of Hessian backpropagation (Dangel, Harmeling
@@ -32,6 +32,8 @@ class NewtonCG(Optimizer):
         params: Parameters or groups of them.
         lr: The learning rate.
         damping: Added to the diagonal of Q.
+        adaptive: Add more damping while a step would raise the loss, as `GaussNewton` does. It
+            costs a forward pass in each step.
         curvature: `"ggn"` or `"hbp"`.
         residual: For `"hbp"`, as in `camber.hbp.curvature`. The default gives the GGN's blocks.
         average_input: The same.
@@ -44,12 +46,15 @@ class NewtonCG(Optimizer):
         weight_decay: λ adds λθ to the gradient and λ to the curvature.
     """
 
+    _options_of_old_states: ClassVar[dict[str, Any]] = {"adaptive": False}
+
     def __init__(
         self,
         params: ParamsT,
         lr: float = 0.1,
         damping: float = 0.02,
         *,
+        adaptive: bool = True,
         curvature: Literal["ggn", "hbp"] = "ggn",
         residual: Literal["exact", "zero", "clip", "abs"] = "zero",
         average_input: Literal["outer", "mean"] | None = None,
@@ -65,7 +70,7 @@ class NewtonCG(Optimizer):
             "lr": lr, "damping": damping, "curvature": curvature, "residual": residual,
             "average_input": average_input, "average_params": average_params, "split": split,
             "tol": tol, "atol": atol, "max_iter": max_iter, "momentum": momentum,
-            "weight_decay": weight_decay,
+            "weight_decay": weight_decay, "adaptive": adaptive,
         }  # fmt: skip
         super().__init__(params, defaults)
 
@@ -84,21 +89,19 @@ class NewtonCG(Optimizer):
     def _update(self, step: Step) -> Tensors:
         (gradient,), layout, options = step.evaluate(), step.objective.layout, step.options
         Q, runs = _curvature(step)
-        shifts = {
-            name: torch.full_like(gradient[name], s.options["damping"] + s.options["weight_decay"])
-            for name, s in step.slots.items()
-        }
-        shift = layout.flatten(shifts)
-        solution = conjugate_gradients(
-            lambda v: torch.addcmul(Q @ v, shift, v),
-            layout.flatten(gradient),
-            tol=options["tol"],
-            atol=options["atol"],
-            max_steps=options["max_iter"],
-            runs=runs,
-        )
-        direction = layout.unflatten(solution.x)
-        return {n: s.options["lr"] * heavy_ball(s, direction[n]) for n, s in step.slots.items()}
+        flat = layout.flatten(gradient)
+
+        def solve(shift: Tensor) -> Tensor:
+            return conjugate_gradients(
+                lambda v: torch.addcmul(Q @ v, shift, v),
+                flat,
+                tol=options["tol"],
+                atol=options["atol"],
+                max_steps=options["max_iter"],
+                runs=runs,
+            ).x
+
+        return damped_update(step, gradient, solve)
 
 
 def _block_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -108,6 +111,6 @@ def _block_options(options: Mapping[str, Any]) -> dict[str, Any]:
 def _curvature(step: Step) -> tuple[Operator, list[int] | None]:
     """Q, and the sizes of its blocks if it has any."""
     if step.options["curvature"] == "ggn":
-        return GGN(step.objective), None
-    blocks = hbp.curvature(step.objective, **_block_options(step.options))
+        return GGN(step.curvature), None
+    blocks = hbp.curvature(step.curvature, **_block_options(step.options))
     return blocks, blocks.runs

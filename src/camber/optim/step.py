@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from camber.autograd.tensors import first_not_finite, replaced_values
 from camber.base.errors import CamberError, InvalidArgument
@@ -14,6 +14,7 @@ from camber.base.quantities import Gradient, Loss, Quantity
 from camber.objective.objective import Objective, variant
 from camber.objective.parameters import choose, require_one_device
 from camber.objective.seeds import mix_seed
+from camber.objective.sums import ObjectiveSum, map_terms
 from camber.optim import forward_writes
 from camber.quantities.collection import collect
 from camber.quantities.values import StateChanges
@@ -43,6 +44,7 @@ class Step:
 
     Attributes:
         objective: The user's, with a seed for this step alone, and for the parameters of `slots`.
+        curvature: The same for the objective that gives the curvature, if that is another.
         slots: The parameters to train, by name, in the model's order.
         options: The first group's options. Read only those that all groups have in common.
         shared: A draft of the state that belongs to no single parameter.
@@ -52,46 +54,33 @@ class Step:
 
     loss: Tensor
 
-    def __init__(self, optimizer: torch.optim.Optimizer, objective: Objective) -> None:
-        if not isinstance(objective, Objective):
-            raise InvalidArgument(
-                f"step takes a camber.Objective(model, loss, batch), not a "
-                f"{type(objective).__name__}. It needs no closure and no backward()."
-            )
+    def __init__(self, optimizer: torch.optim.Optimizer, objective: Any, curvature: Any) -> None:
         self._states = cast("dict[Tensor | str, State]", optimizer.state)
         self.options = optimizer.param_groups[0]
         self.shared = dict(self._states.get(SHARED, {}))
         self.index: int = self.shared.get("step", 0)
+        groups = {p: group for group in optimizer.param_groups for p in group["params"]}
+        trained = trained_parameters(groups, objective)
         self.slots = {
-            name: Slot(parameter, group, dict(self._states.get(parameter, {})))
-            for name, parameter, group in _trained(optimizer, objective)
+            name: Slot(p, groups[p], dict(self._states.get(p, {}))) for name, p in trained.items()
         }
-        trained = [slot.parameter for slot in self.slots.values()]
-        require_one_device(objective.model, trained, type(optimizer).__name__)
-        is_whole = self.slots.keys() == objective.layout.shapes.keys()
-        # A default seed is kept in the state, so that a checkpoint resumes with the same masks.
-        seed = (
-            objective.seed
-            if objective.has_own_seed
-            else self.shared.setdefault("seed", objective.seed)
-        )
-        # Each step draws new masks and Monte-Carlo samples. Exact per-sample results are too slow
-        # for training where samples affect each other, as under BatchNorm.
-        self.objective = variant(
-            objective,
-            layout=objective.layout if is_whole else choose(objective.model, trained),
-            seed=mix_seed(seed, self.index),
-            coupled="approximate",
-            is_training_step=True,
-        )
+        require_one_device(objective.model, trained.values(), type(optimizer).__name__)
+        self.objective = self.curvature = for_step(objective, trained, self.shared, self.index)
+        if curvature is not None:
+            is_objective = isinstance(curvature, Objective | ObjectiveSum)
+            if not is_objective or curvature.model is not objective.model:
+                raise InvalidArgument("curvature must be a camber.Objective on the same model.")
+            self.curvature = for_step(curvature, trained, self.shared, self.index)
         self._changes = Changes()
         self._parameters = {name: slot.parameter for name, slot in self.slots.items()}
         self._start = self._parameters  # The values that the update is subtracted from.
 
     def evaluate(self, *quantities: Quantity) -> tuple[Any, ...]:
         """The gradient, weight decay included, and then the quantities."""
-        wanted = StateChanges(), Loss(), Gradient(), *quantities
+        is_same = self.curvature is self.objective
+        wanted = StateChanges(), Loss(), Gradient(), *(quantities if is_same else ())
         self._changes, self.loss, gradient, *results = collect(self.objective, *wanted)
+        results += [collect(self.curvature, quantity) for quantity in quantities if not is_same]
         # The gradient belongs to the values that the forward pass used, so the step starts there.
         self._start = forward_writes.written_values(self._changes, self._parameters)
         for name, slot in self.slots.items():
@@ -156,21 +145,44 @@ def require_finite(named: Iterable[tuple[str, Any]]) -> None:
         )
 
 
-def _trained(
-    optimizer: torch.optim.Optimizer, objective: Objective
-) -> list[tuple[str, nn.Parameter, dict[str, Any]]]:
-    """The parameters that the optimizer and the objective both have, less the frozen ones."""
-    groups = {p: g for g in optimizer.param_groups for p in g["params"] if p.requires_grad}
-    named = [(name, p, groups[p]) for name, p in objective.model.named_parameters() if p in groups]
-    if len(named) < len(groups):
+def trained_parameters(params: Iterable[Tensor], objective: Any) -> Tensors:
+    """Those of `params` that the objective has too, less the frozen ones, in the model's order."""
+    if not isinstance(objective, Objective | ObjectiveSum):
         raise InvalidArgument(
-            f"{len(groups) - len(named)} of the optimizer's parameters are not in the objective's "
+            f"This takes a camber.Objective(model, loss, batch), not a {type(objective).__name__}. "
+            "A closure must return one, in place of calling backward(). Under Lightning, set "
+            "automatic_optimization = False and call self.optimizers().step(objective=...)."
+        )
+    wanted = {p for p in params if p.requires_grad}
+    named = {name: p for name, p in objective.model.named_parameters() if p in wanted}
+    if len(named) < len(wanted):
+        raise InvalidArgument(
+            f"{len(wanted) - len(named)} of the optimizer's parameters are not in the objective's "
             "model. Build the optimizer from model.parameters(), and put any others into the model."
         )
-    chosen = [entry for entry in named if entry[0] in objective.layout.shapes]
+    chosen: Tensors = {name: p for name, p in named.items() if name in objective.layout.shapes}
     if not chosen:
         raise InvalidArgument(
             "There is nothing to train: each of the optimizer's parameters is frozen, or is left "
             "out by the objective's `params`."
         )
     return chosen
+
+
+def for_step(objective: Any, trained: Tensors, shared: State, index: int | None) -> Any:
+    """The objective for these parameters, with masks and samples for the step `index` alone.
+
+    Args:
+        shared: It keeps a default seed, so that a checkpoint resumes with the same draws.
+        index: `None` keeps the seed as it is.
+    """
+    is_whole = trained.keys() == objective.layout.shapes.keys()
+    layout = objective.layout if is_whole else choose(objective.model, list(trained.values()))
+
+    def changed(position: int, own: Objective) -> Objective:
+        seed = own.seed if own.has_own_seed else shared.setdefault("seed", own.seed) + position
+        seed = own.seed if index is None else mix_seed(seed, index)
+        # Exact per-sample results are too slow for training where samples affect each other.
+        return variant(own, layout=layout, seed=seed, coupled="approximate", is_training_step=True)
+
+    return map_terms(changed, objective)

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from camber.base.errors import ConvergenceWarning, require_choice, require_count, warn
-from camber.optim.checks import require_positive, require_range
+from camber.optim.optimizer import require_positive, require_range
 
 
 @dataclass(frozen=True)
