@@ -33,6 +33,7 @@ nav:
       - What works, is slow or is refused: support.md
       - Spectra, traces and solves: algorithms.md
       - Hessian backpropagation: hbp.md
+      - In a training loop: training.md
       - Optimizers: optimizers.md
       - The report: report.md
       - JAX: jax.md

@@ -59,6 +59,8 @@ if TYPE_CHECKING:
     from camber.linalg.algorithms.solvers import solve as solve
     from camber.linalg.function_operator import as_operator as as_operator
     from camber.linalg.saving import load as load, save as save
+    from camber.monitor.monitor import Monitor as Monitor
+    from camber.monitor.preconditioning import preconditioned as preconditioned
     from camber.objective.losses.causal import CausalLMLoss as CausalLMLoss
     from camber.objective.losses.fisher import FisherLoss as FisherLoss
     from camber.objective.objective import Objective as Objective
@@ -94,6 +96,8 @@ _HOMES = {
     "influence.index": ["load_index"],
     "influence.datamodeling": ["lds"],
     "laplace.laplace": ["Laplace"],
+    "monitor.monitor": ["Monitor"],
+    "monitor.preconditioning": ["preconditioned"],
     "kernels.tangent": ["ntk"],
 }  # fmt: skip
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}

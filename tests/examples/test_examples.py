@@ -114,3 +114,35 @@ def test_flax_spectrum(run):
     spectrum = np.linalg.eigvalsh(trained["hessian"].to_dense())
     np.testing.assert_allclose(trained["top"].values, spectrum[:-4:-1], rtol=1e-3)
     assert abs(trained["trace"].value - spectrum.sum()) < 4 * trained["trace"].stderr
+
+
+@pytest.mark.slow
+def test_pinn(run):
+    errors = run("pinn", plot=False)
+    assert errors["gauss_newton", 0] < min(errors["lbfgs", 0], 0.01)
+
+
+@pytest.mark.slow
+def test_lora_monitor(run):
+    history = run("lora_monitor")
+    assert [row["step"] for row in history] == [0, 10, 20, 30, 40]
+    assert all(row["sharpness"] > 0 and row["preconditioned_sharpness"] > 0 for row in history)
+    assert history[-1]["threshold"] == pytest.approx(38 / 3e-3, rel=0.02)
+
+
+def test_policy_step(run):
+    rewards, divergences = zip(*run("policy_step", plot=False), strict=True)
+    assert rewards[-1] > rewards[0] / 3
+    assert max(divergences) < 0.1
+
+
+@pytest.mark.slow
+def test_private_training(run):
+    from examples.private_training import train
+
+    results = run("private_training", plot=False)
+    assert results["accuracy"] > 0.5
+    assert 1 < results["epsilon"] < 3
+    # Most of these batches are empty.
+    model, x = torch.nn.Linear(2, 2), torch.randn(50, 2)
+    assert train(model, x, torch.arange(50) % 2, 0.3, 10) > 0

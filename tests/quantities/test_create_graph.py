@@ -168,6 +168,26 @@ def test_the_sharpness_of_a_sum_under_batch_norm_has_the_slope_of_finite_differe
         float(values[0] - values[1]) / 2, rel=1e-5
     )
     assert model[1].num_batches_tracked == 0
+    by_row = camber.Objective(model, a.loss, a.data.kept, coupled="approximate")
+    with pytest.raises(camber.CamberError, match="affect each other"):
+        collect(by_row, camber.Variance(), create_graph=True)
+
+
+def test_the_ggn_of_a_model_with_two_losses_of_its_own():
+    problem = Problem()
+
+    def forward(model, batch):
+        output = model(batch[0])
+        return F.cross_entropy(output, batch[1]) + 0.3 * F.mse_loss(
+            output[:, 0].sin(), batch[0][:, 0].detach()
+        )
+
+    objective = camber.Objective(problem.model, data=(problem.x, problem.y), forward=forward)
+    J = torch.stack([derivative(f, problem.chosen) for f in problem.output[:, 0].sin()])
+    expected = torch.linalg.eigvalsh(problem.ggn() + 0.1 * J.T @ J)[-1:]
+    problem.check(
+        camber.eigh(camber.GGN(objective), create_graph=True).values, expected, rtol=1e-5, atol=1e-6
+    )
 
 
 def test_implicit_hypergradient_of_ridge_regression():

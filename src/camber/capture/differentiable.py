@@ -10,9 +10,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from camber.autograd.graph import coarsest_dtype
+from camber.autograd.graph import coarsest_dtype, walk
 from camber.autograd.replacements.overrides import ANY_ORDER
-from camber.autograd.tensors import agree
+from camber.autograd.tensors import agree, noise_like
+from camber.autograd.trusted import require_third_derivative
 from camber.autograd.vjp import gradients
 from camber.base.errors import CamberError
 from camber.base.memory import require_fit
@@ -95,6 +96,29 @@ class WholeGraphs:
         cotangent = _by_autograd(loss)
         self.require_equal(loss.gradient(), cotangent)
         return cotangent
+
+    def loss_hessian(self, loss: BatchLoss) -> Callable[[Tensor], Tensor]:
+        """The product with the loss Hessian, as a differentiable function of the output too."""
+        loss.require_no_bypass()
+        if isinstance(loss, WeightedSum):
+            products = [self.loss_hessian(term.loss) for term in loss.parts]
+            return lambda tangent: loss._join(
+                [
+                    t.factor * own(x)
+                    for own, (t, x) in zip(products, loss._split(tangent), strict=True)
+                ]
+            )
+        gradient, probe = self.output_gradient(loss), noise_like(loss.output)
+        require_third_derivative(walk(gradient))
+
+        def product(tangent: Tensor) -> Tensor:
+            return gradients([gradient], [loss.output], [tangent.to(gradient)], create_graph=True)[
+                0
+            ]
+
+        if loss.output.requires_grad:
+            self.require_equal(loss.hessian_times(probe), product(probe))
+        return product
 
 
 def _by_autograd(loss: BatchLoss) -> Tensor:

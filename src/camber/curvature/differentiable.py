@@ -94,17 +94,10 @@ class DifferentiableHessian(_Differentiable):
 
 class DifferentiableGGN(_Differentiable):
     def _prepare(self, micro_batch: MicroBatch) -> Product:
-        loss, output = micro_batch.loss, micro_batch.loss.output
-        gradient, probe = self._graphs.output_gradient(loss), noise_like(output)
-        require_third_derivative(walk(gradient))
-
-        def hessian_times(tangent: Tensor) -> Tensor:
-            return gradients([gradient], [output], [tangent.to(gradient)], create_graph=True)[0]
-
-        if output.requires_grad:
-            self._graphs.require_equal(loss.hessian_times(probe), hessian_times(probe))
+        output, hessian_times = micro_batch.loss.output, self._graphs.loss_hessian(micro_batch.loss)
+        require_third_derivative(walk(output))
         # Jᵀu is linear in u, so its derivative there gives Jv at any u.
-        cotangent = probe.detach().requires_grad_()
+        cotangent = noise_like(output).requires_grad_()
         jacobian_times = self._along(output, cotangent)
 
         def product(vector: Tensors, wanted: list[Tensor]) -> list[Tensor]:

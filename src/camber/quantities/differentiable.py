@@ -9,7 +9,7 @@ from torch import Tensor
 
 from camber.autograd.vjp import gradients
 from camber.base import quantities
-from camber.base.errors import InvalidArgument
+from camber.base.errors import CamberError, InvalidArgument
 from camber.base.quantities import Quantity
 from camber.capture.capture import Capture
 from camber.capture.differentiable import WholeGraphs
@@ -39,6 +39,11 @@ class _Formulas:
         loss, plan = micro_batch.loss, self._plan
         self._totals.append(loss.total)
         if plan.per_sample:
+            if micro_batch.coupling:  # How a gradient is split by row depends on the graph's form.
+                raise CamberError(
+                    "Per-sample results take no create_graph=True where the samples affect each "
+                    f"other: {micro_batch.coupling}."
+                )
             capture = Capture(micro_batch, plan.parameters, Workspace(plan.like, plan.memory))
             is_slow = any(map(capture.needs_own_passes, plan.parameters))
             self.graphs.hold(micro_batch, loss.samples if is_slow else 1)

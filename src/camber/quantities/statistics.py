@@ -251,11 +251,15 @@ class VarianceReducer(Reducer):
         return {name: self._centred[name].contiguous() for name in self.job.parameters}
 
 
+class SingleSample(InvalidArgument):
+    """The data has one sample, which shows no noise."""
+
+
 @reduces(quantities.GradientNoiseScale)
 class NoiseScaleReducer(VarianceReducer):
     def merge(self, counts: Counts, sum_over_ranks: SumOverRanks) -> bool:
         if counts.samples < 2:
-            raise InvalidArgument("GradientNoiseScale needs at least two samples.")
+            raise SingleSample("GradientNoiseScale needs at least two samples.")
         is_complete = super().merge(counts, sum_over_ranks)
         if self.job.shards is None:
             self._totals = sum_over_ranks(

@@ -1,0 +1,1 @@
+"""Curvature figures while a model trains."""
