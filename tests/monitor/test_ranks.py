@@ -1,21 +1,36 @@
-"""Two ranks train the same with a monitor as without, and measure all their samples."""
+"""Under DDP and FSDP2, two ranks train the same with a monitor, which sees all their samples."""
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import camber
 from camber.integrations.probe import ProbeCallback
 from tests.optim.problems import batch
 
-WRAPPERS = {"ddp": DistributedDataParallel}
+
+def sharded(model, **policy):
+    mesh = init_device_mesh("cpu", (2,))
+    for unit in (model[0], model):
+        fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(**policy))
+    return model
+
+
+WRAPPERS = {
+    "ddp": DistributedDataParallel,
+    "fsdp": sharded,
+    "mixed fsdp": partial(sharded, param_dtype=torch.float32),
+}
 
 
 def trained(wrap, shard, group, *, is_watched):
@@ -30,14 +45,17 @@ def trained(wrap, shard, group, *, is_watched):
         return x[shard].double(), y[shard]
 
     objective = camber.Objective(model, F.cross_entropy, data(9), group=group)
-    monitor = camber.Monitor(objective, optimizer, every=2, tol=1e-8)
-    callback = ProbeCallback(2, samples=24, loss=F.cross_entropy, tol=1e-8)
+    monitor = camber.Monitor(objective, optimizer, every=2, tol=1e-4)
+    callback = ProbeCallback(2, samples=24, loss=F.cross_entropy, tol=1e-4)
     callback._start(optimizer, is_new_run=True)
     callback._keep(data(9))
     for step in range(3):
         for part in range(2):
             x, y = data(2 * step + part)
-            F.cross_entropy(model(x), y).backward()
+            loss = F.cross_entropy(model(x), y)
+            if is_watched and part:
+                camber.Monitor(objective, optimizer).step()  # Between forward and backward.
+            loss.backward()
         optimizer.step()
         if is_watched:
             monitor.step()
@@ -69,4 +87,4 @@ def test_two_ranks(tmp_path):
     alone = trained(lambda model: model, slice(None), None, is_watched=True)[1]
     for plain, (values, *histories) in (runs for own in results for runs in own):
         assert values == plain[0]
-        assert histories == [[pytest.approx(row, rel=1e-6) for row in alone]] * 2
+        assert histories == [[pytest.approx(row, rel=1e-3) for row in alone]] * 2

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from camber.autograd.modules import sharding_of
+from camber.autograd.fsdp import find_mesh
 from camber.base.errors import CamberError, InvalidArgument, require_count, warn
 from camber.monitor.monitor import Figures, Monitor
 from camber.monitor.preconditioning import is_known
@@ -81,7 +81,7 @@ class ProbeCallback:
         """The objectives for the sharpness and for the noise scale."""
         group = dist.group.WORLD if dist.is_initialized() and dist.get_world_size() > 1 else None
         # A default seed would advance the sequence that the user's own objectives draw from.
-        options: dict[str, Any] = {"seed": 0, "group": None if sharding_of(model) else group}
+        options: dict[str, Any] = {"seed": 0, "group": group if find_mesh(model) is None else None}
         options |= self._options if self._has_own_loss else {"forward": forward, **self._options}
         if self._data is not None:
             return (Objective(model, data=self._data, **options),) * 2
@@ -98,10 +98,8 @@ class ProbeCallback:
 
     def _saved(self) -> dict[str, Any]:
         """What a checkpoint holds. It must load with `weights_only=True`, on any rank."""
-        state = self.monitor.state_dict()
-        if any(type(x) is not Tensor for _, own in state["vectors"] for x in own.values()):
-            state["vectors"] = ()  # They are sharded. The next measurement starts afresh.
-        return {"monitor": state, "probes": self._probes if _is_plain(self._probes) else []}
+        probes = self._probes if _is_plain(self._probes) else []
+        return {"monitor": self.monitor.state_dict(), "probes": probes}
 
     def _load(self, state: dict[str, Any]) -> None:
         self.monitor.load_state_dict(state["monitor"])

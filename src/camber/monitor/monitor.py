@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from camber.autograd.fsdp import is_dtensor
 from camber.autograd.modules import uses_batch_statistics
 from camber.base.errors import CamberError, InvalidArgument, require_count, warn
 from camber.base.quantities import GradientNoiseScale
@@ -125,14 +126,14 @@ class Monitor:
         self, objective: AnyObjective, noise: Objective | None
     ) -> Iterator[tuple[str, float]]:
         H = Hessian(map_terms(lambda _, own: _unobtrusive(own), objective))
-        yield "sharpness", (sharpness := self._top("sharpness", H))
+        yield "sharpness", (sharpness := self._top("sharpness", H, objective))
         if self.optimizer is not None:
             name, found = "preconditioned_sharpness", Preconditioning(self.optimizer)
             parameters = parameters_of(H, self.optimizer)
             if len(parameters) == len(objective.layout.shapes) and found.is_identity(parameters):
                 yield name, sharpness
             elif found.is_ready:
-                yield name, self._top(name, preconditioned(H, self.optimizer))
+                yield name, self._top(name, preconditioned(H, self.optimizer), objective)
             else:
                 yield name, math.nan
         if self._trace:
@@ -143,10 +144,10 @@ class Monitor:
         if len(terms := terms_of(objective if noise is None else noise)) == 1:
             yield "noise_scale", _noise_scale(terms[0].objective)
 
-    def _top(self, name: str, A: Operator) -> float:
+    def _top(self, name: str, A: Operator, objective: AnyObjective) -> float:
         """It starts from the last eigenvector. `eigh` then searches for any larger eigenvalue."""
-        start = self._vectors.get(name, {})
-        fits = A.column_layout and A.column_layout.shapes == {n: x.shape for n, x in start.items()}
+        start, layout = self._vectors.get(name, {}), objective.layout
+        fits = layout.shapes == {n: x.shape for n, x in start.items()}
         top = eigh(A, tol=self._tol, start=start if fits else None)
         self._vectors[name] = A.unflatten(top.vectors[:, 0].detach())
         return float(top.values[0].detach())
@@ -176,9 +177,14 @@ class Monitor:
         return figure
 
     def state_dict(self) -> dict[str, Any]:
-        """The count of calls, the history and the last eigenvectors, as plain values."""
+        """The count of calls, the history and the last eigenvectors, as plain values.
+
+        It is the same on all ranks, so it leaves out the eigenvectors of a sharded model.
+        """
+        is_sharded = any(is_dtensor(x) for own in self._vectors.values() for x in own.values())
         # `torch.distributed.checkpoint` takes a tuple for one value, and so loads all of it.
-        history, vectors = tuple(map(dict, self.history)), tuple(self._vectors.items())
+        history = tuple(map(dict, self.history))
+        vectors = () if is_sharded else tuple(self._vectors.items())
         return {"calls": self._calls, "history": history, "vectors": vectors}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

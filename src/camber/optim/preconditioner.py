@@ -12,6 +12,7 @@ from camber.base.quantities import EKFAC, KFAC, DiagGGN, DiagHessian, KroneckerQ
 from camber.linalg.kronecker import KroneckerOperator
 from camber.linalg.layout import Layout
 from camber.objective.objective import Objective
+from camber.objective.parameters import require_one_device
 from camber.objective.sums import ObjectiveSum
 from camber.optim.optimizer import moved, require_positive, require_range
 from camber.optim.running_factors import as_block, averaged
@@ -66,6 +67,7 @@ class Preconditioner:
     def update(self, objective: Objective | ObjectiveSum) -> None:
         """Collects C on an objective. It changes neither the model nor any `.grad`."""
         state, named = dict(self._state), trained_parameters(self.params, objective)
+        require_one_device(objective.model, named.values(), "Preconditioner")
         # The first update draws as the objective itself does, and each later one anew.
         chosen = for_step(objective, named, state, state["updates"] or None)
         found = collect(chosen, self.curvature)
