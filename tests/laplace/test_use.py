@@ -8,11 +8,12 @@ import pytest
 import torch
 from matplotlib.figure import Figure
 from torch import nn
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 import camber
 from benchmarks.measuring import peak_bytes
 from camber.laplace.prediction import Prediction
-from tests.laplace.dense import CURVATURES
+from tests.laplace.dense import CURVATURES, jacobian
 from tests.reference import assert_near, classification, flat, mlp
 
 
@@ -68,16 +69,34 @@ def test_a_model_that_changed_is_refused(change):
     assert posterior.log_evidence() == evidence
 
 
-def test_batch_statistics_are_refused_and_a_shuffled_order_warns():
+def test_batch_statistics_are_refused():
     model, (x, y) = nn.Sequential(nn.BatchNorm1d(4), mlp()).double(), classification()
-    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), 4, shuffle=True)
-    objective = camber.Objective(model, nn.CrossEntropyLoss(), loader)
+    objective = camber.Objective(model, nn.CrossEntropyLoss(), (x, y))
     with pytest.raises(camber.CamberError, match="affect each other"):
         camber.Laplace(objective, "full")
-    model.eval()
-    for call in (camber.Laplace(objective).predict, camber.ntk):
-        with pytest.warns(camber.CamberWarning, match="shuffles"):
-            call(objective)
+
+
+def test_rows_follow_the_data_set_where_a_loader_shuffles_it():
+    model, (x, y) = mlp(), classification()
+    data, loss = TensorDataset(x, y), nn.CrossEntropyLoss()
+    posterior = camber.Laplace(camber.Objective(model, loss, (x, y)))
+    for options, rows in [
+        ({"shuffle": True, "drop_last": True}, slice(None)),
+        ({"sampler": SubsetRandomSampler([6, 0, 3, 4, 1])}, [0, 1, 3, 4, 6]),
+    ]:
+        objective = camber.Objective(model, loss, DataLoader(data, 4, **options))
+        camber.collect(objective, camber.Loss())  # The objective now keeps shuffled batches.
+        prediction, J = posterior.predict(objective), jacobian(model, x[rows]).flatten(0, 1)
+        assert_near(prediction.mean, model(x[rows]))
+        assert_near(prediction.variance, posterior.predict(x[rows]).variance)
+        assert_near(camber.ntk(objective), J @ J.T)
+    for options, cause in [
+        ({"batch_sampler": [[0, 2], [1, 3]]}, "apart in the data set"),
+        ({"sampler": [0, 1, 1]}, "more than once"),
+    ]:
+        for call in (posterior.predict, camber.ntk):
+            with pytest.raises(camber.CamberError, match=cause):
+                call(camber.Objective(model, loss, DataLoader(data, **options)))
 
 
 @pytest.mark.parametrize("curvature", [camber.KFLR(), "full"])

@@ -105,7 +105,7 @@ class WholeGraphs:
             return lambda tangent: loss._join(
                 [
                     t.factor * own(x)
-                    for own, (t, x) in zip(products, loss._split(tangent), strict=True)
+                    for own, (t, x) in zip(products, loss.split(tangent), strict=True)
                 ]
             )
         gradient, probe = self.output_gradient(loss), noise_like(loss.output)

@@ -11,7 +11,6 @@ from camber.base.errors import InvalidArgument
 from camber.cli import pretrained, user_code
 from camber.cli.arguments import BATCH_SIZE
 from camber.cli.portion import share_of
-from camber.influence.pytorch.order import Order, in_order, is_loader
 from camber.objective import batches
 from camber.objective.batches import Batch
 from camber.objective.data import Data
@@ -22,6 +21,7 @@ from camber.report.influence.measurement import Inquiry, Show, Texts
 from camber.report.subject import preview_in
 from camber.runtime import ranks
 from camber.runtime.isolation.randomness import Randomness
+from camber.runtime.order import Order, in_order, is_loader
 
 
 def of_pretrained(options: Namespace, group: Any) -> Inquiry:

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.nn import functional as F
-from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from camber.autograd.second_order import recording_gradients
-from camber.base.errors import CamberError, warn
+from camber.base.errors import CamberError
 from camber.base.float32 import in_full_float32
 from camber.capture.capture import Capture
 from camber.objective import batches
@@ -72,16 +71,6 @@ def outputs_only(objective: Objective, read: Callable[[Any], Tensor] | None = No
 
     unset = dict.fromkeys(["loss", "penalty", "reduction", "weight", "group"])
     return variant(objective, forward=forward, **unset)
-
-
-def warn_if_shuffled(objective: Objective) -> None:
-    """For a result with a row for each sample, which the user could not match with its target."""
-    sampler = getattr(objective.data.source, "sampler", None)
-    if isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler):
-        warn(
-            "The DataLoader shuffles, so the result's samples are in neither the data set's order "
-            "nor that of your next loop over it. Use shuffle=False."
-        )
 
 
 def column_count(micro_batch: MicroBatch) -> int:

@@ -6,9 +6,10 @@ from torch import Tensor
 
 from camber.base.errors import CamberError, InvalidArgument, require_choice
 from camber.curvature.dense import tangent_kernel
-from camber.curvature.outputs import outputs_only, warn_if_shuffled
+from camber.curvature.outputs import outputs_only
 from camber.kernels.pacing import PacedUnits
 from camber.objective.objective import Objective
+from camber.runtime.order import by_position
 from camber.runtime.plan import Plan
 
 
@@ -21,7 +22,8 @@ def ntk(
 
     No Jacobian is formed: a linear map's share is a product of the kernels of its inputs and of
     its cotangents (Novak, Sohl-Dickstein and Schoenholz 2022). It takes one backward pass for each
-    of a sample's C outputs, and more passes over the data if `a.memory` is short.
+    of a sample's C outputs, and more passes over the data if `a.memory` is short. Samples
+    follow their positions in the data set, also where a `DataLoader` shuffles it.
 
     Args:
         a: An objective with N samples. Its loss and its targets do not enter, so
@@ -35,9 +37,7 @@ def ntk(
     plans = [Plan.of(objective, "ntk") for objective in objectives]
     if objectives[-1].model is not a.model or objectives[-1].layout != a.layout:
         raise InvalidArgument("The two objectives must have the same model and the same `params`.")
-    for objective in objectives:
-        warn_if_shuffled(objective)
-    sides = list(zip(map(outputs_only, objectives), plans, strict=True))
+    sides = list(zip(map(outputs_only, map(by_position, objectives)), plans, strict=True))
     kernel = tangent_kernel(sides, outputs, PacedUnits(a, "Have `forward` return fewer outputs."))
     if not bool(kernel.isfinite().all()):
         raise CamberError(

@@ -11,7 +11,6 @@ from array_api_compat import array_namespace
 from camber.base.errors import CamberError, InvalidArgument, require_count
 from camber.base.float32 import at_full_precision
 from camber.base.quantities import KFLR, DiagGGN, KroneckerQuantity
-from camber.curvature.outputs import warn_if_shuffled
 from camber.laplace.evidence import Evidence
 from camber.laplace.likelihood import GAUSSIAN, Fit, Likelihood
 from camber.laplace.prediction import Prediction
@@ -197,7 +196,7 @@ class Laplace:
 
         Args:
             x: The model's input (a tensor, a tuple of arguments or a dict of keywords), or an
-                objective, whose samples come in the order of its data.
+                objective. Samples follow their positions in its data set, also if that is shuffled.
             covariance: Also give the covariances between each sample's outputs.
             outputs: Only these: a list or a slice of the classes, or else of the last axis. A tuple
                 indexes each axis after the samples', so `(-1, [3, 7])` is two tokens at the last
@@ -213,7 +212,6 @@ class Laplace:
                 )
             x = inputs.of_model_input(self._train, self._likelihood, x)
         objective, options = self._checked(x), {"outputs": outputs, "draws": draws}
-        warn_if_shuffled(objective)
         found = self._predictor.predict(
             objective, *self._dampings(), covariance=covariance, **options
         )

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from camber.base.errors import CamberError
-from camber.influence.pytorch.order import Order, in_order, is_loader
 from camber.objective import batches
 from camber.objective.batches import Batch
 from camber.objective.data import Data
 from camber.runtime import ranks
 from camber.runtime.micro_batch import MicroBatch
+from camber.runtime.order import Order, in_order, is_loader
 
 Iterate = Callable[[Any], Iterator[Batch]]
 

@@ -45,7 +45,7 @@ def term_products(
 def _parts(loss: BatchLoss, entries: Tensor) -> list[tuple[BatchLoss, Tensor]]:
     """The losses that this one adds up, as with several heads, each with its own entries."""
     if isinstance(loss, WeightedSum):
-        return [(term.loss, own) for term, own in loss._split(entries)]
+        return [(term.loss, own) for term, own in loss.split(entries)]
     return [(loss, entries)]
 
 

@@ -15,6 +15,7 @@ from camber.laplace.pytorch.reading import probe
 from camber.laplace.pytorch.validation import Scorer
 from camber.laplace.structures import Structure
 from camber.objective.objective import Objective, variant
+from camber.runtime.order import by_position
 from camber.runtime.plan import Plan
 from camber.runtime.ranks import Ranks
 
@@ -45,7 +46,7 @@ class Predictor:
         draws: int | None,
     ) -> Prediction:
         """The prediction, with its variances multiplied by `factor`."""
-        given = inputs.of_objective(objective, self._likelihood, outputs)
+        given = inputs.of_objective(by_position(objective), self._likelihood, outputs)
         if draws is None:
             parts = variances.exact(given.objective, self._inverse(dampings), covariance)
         else:

@@ -55,7 +55,8 @@ class WeightedSum(BatchLoss):
     def _join(self, tensors: Sequence[Tensor]) -> Tensor:
         return as_one_tensor(tensors, self.samples) if self._in_order else joined(tensors)
 
-    def _split(self, tensor: Tensor) -> Iterator[tuple[Term, Tensor]]:
+    def split(self, tensor: Tensor) -> Iterator[tuple[Term, Tensor]]:
+        """Each term, with its part of a tensor that is shaped as the output."""
         rows = self.samples if self._in_order else 1
         sizes = [term.loss.output.numel() // rows for term in self.parts]
         for term, piece in zip(self.parts, tensor.reshape(rows, -1).split(sizes, 1), strict=True):
@@ -75,10 +76,10 @@ class WeightedSum(BatchLoss):
         return torch.stack([t.factor * t.loss.sample_totals() for t in self.parts]).sum(0)
 
     def hessian_times(self, tangent: Tensor) -> Tensor:
-        return self._join([t.factor * t.loss.hessian_times(x) for t, x in self._split(tangent)])
+        return self._join([t.factor * t.loss.hessian_times(x) for t, x in self.split(tangent)])
 
     def sum_by_term(self, entries: Tensor) -> Tensor:
-        return self._join([t.loss.sum_by_term(x).expand_as(x) for t, x in self._split(entries)])
+        return self._join([t.loss.sum_by_term(x).expand_as(x) for t, x in self.split(entries)])
 
     def _placed(self, columns: dict[int, Tensor]) -> Tensor:
         """Columns of the terms with these numbers, scaled, with zeros at the other outputs."""

@@ -1,7 +1,7 @@
 """Puts a `DataLoader` in the order of its data set, so that each sample's position is known."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -15,10 +15,13 @@ from torch.utils.data import (
 )
 
 from camber.base.errors import CamberError
+from camber.objective.batches import Batch
+from camber.objective.data import Data
+from camber.objective.objective import Objective, variant
 from camber.runtime.isolation.randomness import GENERATORS, OWN_GENERATORS, Randomness
 
 _COUNT_INSTEAD = (
-    "Use a plain DataLoader, or pass list(loader), for scores in the order in which samples come."
+    "Use a plain DataLoader, or pass list(loader), for results in the order in which samples come."
 )
 
 
@@ -86,6 +89,38 @@ def in_order(loader: Any, seed: int) -> tuple[Any, Order | None]:
     return ordered, fixed if isinstance(fixed, Order) else None
 
 
+def by_position(objective: Objective) -> Objective:
+    """For a result with a row for each sample: the objective, in the order of its data set."""
+    loader = objective.data.source
+    if not is_loader(loader) or _is_sequential(loader):
+        return objective
+    return variant(objective, data=_Ascending(*in_order(loader, objective.seed)))
+
+
+def _is_sequential(loader: Any) -> bool:
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    return type(sampler.sampler if type(sampler) is BatchSampler else sampler) is SequentialSampler
+
+
+class _Ascending(Data):
+    """The batches of a loader from `in_order`, if they give the positions from low to high."""
+
+    def __init__(self, loader: Any, order: Order | None) -> None:
+        if order is not None and (np.diff(order.positions) < 0).any():
+            raise CamberError(
+                "The loader's batch sampler groups samples that are apart in the data set, so the "
+                f"result cannot follow its order. {_COUNT_INSTEAD}"
+            )
+        super().__init__(loader, False, True)
+        self._order = order
+
+    def read(self, memory: int, iterate: Callable[[Any], Iterator[Batch]]) -> Iterator[Batch]:
+        for batch in super().read(memory, iterate):
+            if self._order is not None:  # A subclass of the loader may have a sampler elsewhere.
+                self._order.require_batch(0, 0, 0)
+            yield batch
+
+
 def _positions(sampler: Any, seed: int) -> tuple[Any, bool]:
     """The positions that a sampler gives, sorted, and whether it shuffles them."""
     if type(sampler) in (SequentialSampler, RandomSampler):
@@ -117,7 +152,7 @@ def _distinct(positions: Sequence[int]) -> np.ndarray:
     found = np.array(positions, np.int64)
     if len(np.unique(found)) < len(found):
         raise CamberError(
-            "The loader's sampler draws some samples more than once, so they have no one score. "
+            "The loader's sampler draws some samples more than once, so they have no one result. "
             "Use a loader that gives each sample once, with any weights in the loss."
         )
     return found
