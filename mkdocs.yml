@@ -26,22 +26,31 @@ plugins:
             docstring_options:
               warn_missing_types: false
 nav:
-  - Start: index.md
-  - Using camber:
-      - Which quantity, at what cost: quantities.md
-      - Definitions and scalings: definitions.md
-      - What works, is slow or is refused: support.md
-      - Spectra, traces and solves: algorithms.md
-      - Hessian backpropagation: hbp.md
+  - Tutorial: index.md
+  - Guides:
+      - Your model and its loss: models.md
+      - Spectra: spectrum.md
+      - Per-sample statistics and diagonals: quantities.md
+      - Kronecker factors: kronecker.md
+      - Influence: influence.md
+      - Laplace approximation: laplace.md
+      - The neural tangent kernel: ntk.md
       - In a training loop: training.md
       - Optimizers: optimizers.md
-      - The report: report.md
-      - JAX: jax.md
+      - Differentiable results: differentiable.md
+      - Hessian backpropagation: hbp.md
       - Large models and several machines: scaling.md
+      - Sharded models: sharding.md
+      - JAX: jax.md
+      - The report: report.md
       - Saving results: saving.md
       - Moving from a peer: migration.md
       - Examples: examples.md
+  - Look-up:
+      - Definitions and scalings: definitions.md
+      - What works, is slow or is refused: support.md
+      - Algorithms: algorithms.md
+      - Reference: reference.md
   - Inside:
       - Benchmarks: benchmarks.md
       - Architecture: architecture.md
-  - Reference: reference.md
