@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from numbers import Integral
 from pathlib import Path
 from types import FrameType
@@ -33,6 +33,15 @@ def warn(message: str, category: type[Warning] = CamberWarning) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, category, stacklevel=level)
+
+
+def warn_of_changes(before: Mapping[str, int], now: Mapping[str, int], since: str) -> None:
+    """Names the settings of a model that differ. It cannot refuse, as they may be mere counters."""
+    if changed := [name for name, own in before.items() if now.get(name, own) != own]:
+        warn(
+            f"The model's settings have changed since {since}: {', '.join(changed[:3])}. The "
+            "result is wrong if that affects the model's output. Then restore them, or start anew."
+        )
 
 
 def require_choice(name: str, value: object, choices: Collection[object]) -> None:

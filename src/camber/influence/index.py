@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from array_api_compat import array_namespace, device
 
-from camber.base.errors import CamberError, require_count
+from camber.base.errors import CamberError, require_count, warn_of_changes
 from camber.base.float32 import at_full_precision, in_full_float32
 from camber.influence import shards
 from camber.influence.directions import Queries
@@ -73,6 +73,7 @@ class Index:
                 f"The index in {self.folder} was built from other weights or buffers than this "
                 "model has. Load those, in the same type and mode, or build it again."
             )
+        warn_of_changes(settings.get("attributes", {}), source.settings(), "the index was built")
         like = source.like
         inverse = Inverse(settings["curvature"].like(like), settings["damping"])
         asked, project = Queries(source, inverse, source.memory, None), self._projection.like(like)
@@ -136,6 +137,7 @@ def build_index(
                 uuid.uuid4().hex,
                 recipe=recipe,
                 losses=losses,
+                attributes=train.settings(),
                 curvature=inverse.blocks,
                 damping=inverse.damping,
                 projection=vars(Projection.of(inverse, rank)),

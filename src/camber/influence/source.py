@@ -87,6 +87,9 @@ class Source(Protocol):
     def checksum(self) -> int:
         """Of the model's weights."""
 
+    def settings(self) -> dict[str, int]:
+        """A checksum for each of the model's attributes, if it has any."""
+
     def expected_samples(self) -> int:
         """About how many samples all ranks have, or 0 if only a pass could tell."""
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from array_api_compat import array_namespace
 
-from camber.base.errors import CamberError, InvalidArgument, require_count
+from camber.base.errors import CamberError, InvalidArgument, require_count, warn_of_changes
 from camber.base.float32 import at_full_precision
 from camber.base.quantities import KFLR, DiagGGN, KroneckerQuantity
 from camber.laplace.evidence import Evidence
@@ -25,6 +25,7 @@ from camber.linalg.saving import map_arrays
 from camber.objective.objective import Objective, variant
 from camber.objective.sums import Summable
 from camber.runtime.plan import Plan
+from camber.runtime.settings import settings_of
 
 Precision = Scalar | Mapping[str, Scalar]
 
@@ -67,6 +68,7 @@ class Laplace:
         found, self._fit = fitting.fit(train, self._likelihood, curvature)
         self._predictor = Predictor(structure_of(found, self._layout), self._likelihood)
         self._signature = fitting.signature(train.model)
+        self._attributes = settings_of(train.model)
         self._train: Objective | None = variant(train, data=None)
 
     @property
@@ -247,6 +249,7 @@ class Laplace:
                 "The model differs from the one that this posterior was fitted to, in a parameter, "
                 "a buffer, a module or its settings. Restore it, or fit a new posterior."
             )
+        warn_of_changes(self._attributes, settings_of(objective.model), "the posterior was fitted")
         if device != self._predictor.structure.device:
             held = self.mean, self._predictor.structure.curvature
             self.mean, curvature = map_arrays(held, lambda array: array.to(device))
@@ -263,6 +266,7 @@ class Laplace:
             "likelihood": asdict(self._likelihood),
             "fit": asdict(self._fit),
             "signature": self._signature,
+            "attributes": self._attributes,
             "prior_precision": precisions if is_split else next(iter(precisions.values())),
             "noise": noise,
             "temperature": temperature,
@@ -272,6 +276,7 @@ class Laplace:
     def from_fields(cls, **fields: Any) -> Self:
         own = object.__new__(cls)
         own.mean, own._signature, own._train = fields["mean"], fields["signature"], None
+        own._attributes = fields.get("attributes", {})
         own.prior_precision, own.noise = fields["prior_precision"], fields["noise"]
         own.temperature, own._fit = fields["temperature"], Fit(**fields["fit"])
         own._likelihood = Likelihood(**fields["likelihood"])

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from camber.autograd.second_order import recording_gradients
-from camber.base.errors import CamberError, InvalidArgument
+from camber.base.errors import CamberError, InvalidArgument, warn_of_changes
 from camber.base.float32 import torch_float32
 from camber.base.quantities import Gradient, Quantity
 from camber.capture.capture import Capture, Gradients
@@ -39,6 +39,7 @@ from camber.runtime.micro_batch import MicroBatch
 from camber.runtime.passes import Pass, Passes
 from camber.runtime.plan import Plan
 from camber.runtime.ranks import Counts, Sums
+from camber.runtime.settings import settings_of
 
 T = TypeVar("T")
 Visit = Callable[[MicroBatch, np.ndarray, Pass], bool | None]
@@ -63,6 +64,7 @@ class TorchSource:
 
         self.together(open_data)
         self._fingerprint = None if is_queries else Fingerprint(objective.model)
+        self._settings = {} if is_queries else self.settings()
 
     def _plan(self, objective: Objective, label: str, **options: Any) -> Plan:
         return Plan.of(objective, label, **options)
@@ -103,6 +105,10 @@ class TorchSource:
     def require_unchanged(self) -> None:
         if self._fingerprint is not None:
             self._fingerprint.require_same_tensors()
+            warn_of_changes(self._settings, self.settings(), "this Influence was built")
+
+    def settings(self) -> dict[str, int]:
+        return settings_of(self._objective.model)
 
     def checksum(self) -> int:
         return ranks.checksum(self._objective.model)

@@ -26,10 +26,9 @@ from camber.quantities.values import LossReducer
 from camber.runtime.micro_batch import MicroBatch
 from camber.runtime.plan import Plan
 from camber.runtime.ranks import Counts
+from camber.runtime.settings import checksum
 
 _DENSE_COPIES = 4  # The matrix, its eigenvectors, and the work of decomposing it.
-_WIDENED = 2**20  # The entries that a checksum holds as 64-bit integers at a time.
-_INTEGERS = {1: torch.uint8, 2: torch.int16}
 
 
 @dataclass(frozen=True)
@@ -114,23 +113,13 @@ def values_of(objective: Objective) -> dict[str, Tensor]:
 def signature(model: nn.Module) -> int:
     """A checksum of the model's state, kinds of module and real-valued attributes.
 
-    It is the same on every device. Other attributes are left out, as they may be counters or modes.
+    It is the same on every device. Other attributes may be counters, and are in `settings_of`.
     """
     state = {n: x for n, x in model.state_dict().items() if isinstance(x, Tensor) and x.numel()}
-    sums = list(map(_checksum, state.values()))
+    sums = list(map(checksum, state.values()))
     totals = torch.stack([total.to(sums[0].device) for total in sums]).tolist()
     kinds = [
         (type(module).__name__, sorted(x for x in vars(module).items() if type(x[1]) is float))
         for module in model.modules()
     ]
     return zlib.crc32(repr((kinds, list(state), totals)).encode())
-
-
-def _checksum(tensor: Tensor) -> Tensor:
-    """Weighted sums of the entries' bits by row and by column, so no tensor leaves its device."""
-    tensor = tensor if tensor.layout == torch.strided else tensor.to_sparse().coalesce().values()
-    bits = tensor.contiguous().flatten().view(_INTEGERS.get(tensor.element_size(), torch.int32))
-    rows = bits.view(len(tensor) if tensor.ndim > 1 else 1, -1)
-    parts = (part.long() for part in rows.split(max(_WIDENED // rows.shape[1], 1)))
-    lines = torch.cat([part.sum(axis) for part in parts for axis in (0, 1)])
-    return (lines * torch.arange(1, 2 * len(lines), 2, device=lines.device)).sum()
