@@ -19,12 +19,19 @@ PAGES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_code_blocks_run(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text("\n".join(BLOCK.findall(page.read_text())))
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_no_python_block_escapes_that_test():
+    pages = (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+    languages = {name for page in pages for name in re.findall(r"```(\w+)", page.read_text())}
+    assert languages <= {"python", "sh", "text"}
 
 
 @pytest.mark.parametrize("package", ["camber", "camber.hbp", "camber.optim", "camber.jax"])
