@@ -1,6 +1,7 @@
 """One of two processes. Each check compares influence over the group with that of one process."""
 
 import datetime
+import gc
 import sys
 from pathlib import Path
 
@@ -74,4 +75,8 @@ if __name__ == "__main__":
     with tensors_on(sys.argv[3]):
         results(Path(sys.argv[1]).parent)
         failures(Path(sys.argv[1]).parent)
+    # Gloo's threads free the last tensors, and abort the process if Python is shutting down by
+    # then. They are joined when the group goes, which the caught errors' frames still hold.
+    gc.collect()
+    dist.destroy_process_group()
     print("influence agrees")

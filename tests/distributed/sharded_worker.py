@@ -2,6 +2,7 @@
 
 import copy
 import faulthandler
+import gc
 import sys
 from pathlib import Path
 
@@ -166,7 +167,7 @@ def resumes_the_checkpoint(folder):
     close(found.values, expected.values)
     assert found.matvecs == expected.matvecs
     with pytest.raises(camber.CamberError, match="another problem"):
-        camber.eigh(camber.Hessian(ours), 2, checkpoint=folder / "run")
+        camber.eigh(camber.EmpiricalFisher(ours), 2, checkpoint=folder / "run")
 
 
 def llama(folder):
@@ -269,4 +270,5 @@ if __name__ == "__main__":
     for check in checks:
         globals()[check](Path(meeting).parent)
         print(check, "holds", flush=True)
+    gc.collect()  # See `influence_worker`.
     dist.destroy_process_group()

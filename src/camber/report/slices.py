@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from camber.autograd.fsdp import is_dtensor
-from camber.autograd.tensors import replaced_values
+from camber.autograd.tensors import replaced_values, stored_tensors
 from camber.base.errors import CamberError
 from camber.base.quantities import Loss
 from camber.linalg.layout import Layout
@@ -75,6 +75,6 @@ class Origin:
                 return None
 
 
-@torch.no_grad()
-def _held_here(tensor: Any) -> Tensor:
-    return tensor.to_local() if is_dtensor(tensor) else tensor
+def _held_here(tensor: Tensor) -> Tensor:
+    """A DTensor's own shard. `to_local` gives a view, whose `.data` the model does not read."""
+    return stored_tensors(tensor)[0] if is_dtensor(tensor) else tensor
