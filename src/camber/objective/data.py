@@ -71,6 +71,15 @@ def _without_repeats(loader: Any) -> Any:
     return trimmed
 
 
+def _with_own_workers(loader: Any) -> Any:
+    """Persistent workers serve one iteration, so a second would cut the user's epoch short."""
+    if not (isinstance(loader, DataLoader) and loader.persistent_workers):
+        return loader
+    own = copy.copy(loader)
+    vars(own).update(persistent_workers=False)
+    return own
+
+
 class Data:
     """Keeps the batches while they fit. Beyond that it reads them again, and checks them.
 
@@ -123,7 +132,7 @@ class Data:
         if self.kept is None and isinstance(self.source, Iterator):
             self._exhaust_generator(iterate(self.source), memory)
         if self.kept is None:
-            yield from self._stream(iterate(self.source), memory // 4)
+            yield from self._stream(iterate(_with_own_workers(self.source)), memory // 4)
         else:
             yield from self.kept
 
