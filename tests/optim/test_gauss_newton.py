@@ -50,6 +50,17 @@ def test_the_defaults_solve_least_squares_at_any_scale(scale):
     torch.testing.assert_close(model.weight.T, torch.linalg.lstsq(x, y).solution, atol=1e-4, rtol=0)
 
 
+def test_a_singular_batch_is_solved_after_many_good_steps():
+    model = nn.Linear(2, 1, bias=False)
+    optimizer = optim.GaussNewton(model.parameters())
+    for _ in range(90):  # Each divides the damping by three.
+        optimizer.step(camber.Objective(model, nn.MSELoss(), (torch.eye(2), torch.randn(2, 1))))
+    for x in (torch.tensor([[1.0, 1.0], [2.0, 2.0]]), torch.tensor([[1.0, 3.0]])):
+        for _ in range(3):
+            optimizer.step(camber.Objective(model, nn.MSELoss(), (x, x[:, :1])))
+        torch.testing.assert_close(model(x), x[:, :1], atol=1e-3, rtol=0)
+
+
 @pytest.mark.slow
 def test_adaptive_damping_keeps_newton_cg_from_diverging():
     def losses(adaptive):

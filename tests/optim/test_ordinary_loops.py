@@ -163,12 +163,18 @@ def test_the_preconditioner_averages_constrains_and_leaves_other_gradients_alone
     torch.testing.assert_close(gradients(model), expected)
 
 
-def test_the_preconditioner_resumes_from_a_file():
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("is_distributed", [False, True])
+def test_the_preconditioner_resumes_from_a_file(is_distributed, tmp_path):
     model, file, ends = classifier().double(), io.BytesIO(), []
     first, second = (optim.Preconditioner(model.parameters(), decay=0.9) for _ in range(2))
     first.update(objective(model, 0))
-    torch.save(first.state_dict(), file)
-    second.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    if is_distributed:
+        dcp.save({"preconditioner": first}, checkpoint_id=tmp_path)
+        dcp.load({"preconditioner": second}, checkpoint_id=tmp_path)
+    else:
+        torch.save(first.state_dict(), file)
+        second.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     for preconditioner in (first, second):
         preconditioner.update(objective(model, 1))
         torch.manual_seed(1)
@@ -176,3 +182,22 @@ def test_the_preconditioner_resumes_from_a_file():
         preconditioner.apply()
         ends.append(gradients(model))
     assert torch.equal(*ends)
+
+
+def test_the_preconditioner_takes_what_an_optimizer_takes_and_leaves_it_the_groups():
+    model = classifier()
+    groups = [{"params": model[0].parameters()}, {"params": model[1:].named_parameters()}]
+    for given in (groups, groups, model.named_parameters()):
+        assert list(map(id, optim.Preconditioner(given).params)) == list(
+            map(id, model.parameters())
+        )
+
+
+def test_the_preconditioner_lets_a_scaler_skip_an_overflow():
+    model = classifier().double()
+    preconditioner = optim.Preconditioner(model.parameters(), norm_constraint=1.0)
+    preconditioner.update(objective(model, 0))
+    backward(model, 0)
+    model[0].bias.grad[0] = torch.inf
+    preconditioner.apply()
+    assert not gradients(model).isfinite().all()

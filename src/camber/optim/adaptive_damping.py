@@ -17,19 +17,22 @@ Solver = Callable[[Tensor], Tensor]
 """Gives x = (Q + diag(shift))⁻¹g for a (P,) shift, or NaN where that matrix is singular."""
 
 _MOST_TRIALS = 10
+_FIRST = 1e-3
+_LEAST = 1e-15  # From below this, the trials could not raise μ enough for a singular Q.
 
 
-def damped_update(step: Step, gradient: Tensors, solve: Solver, initial: float = 0.0) -> Tensors:
+def damped_update(step: Step, gradient: Tensors, solve: Solver, scale: float = 0.0) -> Tensors:
     """What to subtract from the parameters.
 
     Args:
-        initial: μ at the first step.
+        scale: Q's largest diagonal entry, which sets the first μ and the least. Without it, both
+            are zero.
     """
     layout, slots, is_adaptive = step.objective.layout, step.slots, step.options["adaptive"]
     floors = {n: s.options["damping"] + s.options["weight_decay"] for n, s in slots.items()}
     floor = layout.flatten({n: torch.full_like(gradient[n], x) for n, x in floors.items()})
     if is_adaptive:
-        direction = _accepted(step, gradient, solve, floor, initial)
+        direction = _accepted(step, gradient, solve, floor, scale)
     else:
         direction = layout.unflatten(solve(floor))
     if direction is None:
@@ -38,10 +41,11 @@ def damped_update(step: Step, gradient: Tensors, solve: Solver, initial: float =
 
 
 def _accepted(
-    step: Step, gradient: Tensors, solve: Solver, floor: Tensor, initial: float
+    step: Step, gradient: Tensors, solve: Solver, floor: Tensor, scale: float
 ) -> Tensors | None:
     """The first direction whose step lowers the loss, if there is one."""
-    layout, extra, growth = step.objective.layout, step.shared.get("damping", initial), 2.0
+    layout, growth = step.objective.layout, 2.0
+    extra = max(step.shared.get("damping", _FIRST * scale), _LEAST * scale)
     before, flat = float(step.loss) + step.decay_term(), layout.flatten(gradient)
     rounding = 4 * torch.finfo(step.loss.dtype).eps * abs(before)
     require_finite(gradient.items())

@@ -11,8 +11,6 @@ from camber.optim.adaptive_damping import Solver, damped_update
 from camber.optim.optimizer import AdaptiveOptimizer
 from camber.optim.step import Step, Tensors
 
-_FIRST_DAMPING = 1e-3  # Relative to the GGN's largest diagonal entry.
-
 
 class GaussNewton(AdaptiveOptimizer):
     """θ ← θ − lr · (G + μI)⁻¹g, for the GGN G and an adaptive μ (Levenberg 1944; Marquardt 1963).
@@ -54,7 +52,7 @@ class GaussNewton(AdaptiveOptimizer):
         else:
             matrix = matrix.T @ matrix if is_root else matrix
             diagonal, solve = matrix.diagonal(), _in_parameter_space(matrix, flat)
-        return damped_update(step, gradient, solve, _FIRST_DAMPING * float(diagonal.max()))
+        return damped_update(step, gradient, solve, float(diagonal.max()))
 
 
 def _evaluate(step: Step) -> tuple[Tensors, Tensor, bool]:

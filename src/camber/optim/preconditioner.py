@@ -1,6 +1,6 @@
 """Curvature between `backward()` and the step of any optimizer."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -57,12 +57,13 @@ class Preconditioner:
         require_positive("norm_constraint", norm_constraint, optional=True)
         if decay and isinstance(curvature, EKFAC):
             raise InvalidArgument("EKFAC is fitted anew in each update, so it takes no `decay`.")
-        groups = [item["params"] if isinstance(item, dict) else item for item in params]
-        self.params = [p for own in groups for p in ([own] if isinstance(own, Tensor) else own)]
+        self.params = [p for item in params for p in _parameters_in(item)]
+        if not self.params:
+            raise InvalidArgument("Preconditioner got no parameters. Was the generator used up?")
         self.curvature, self.damping, self.decay = curvature, damping, decay
         self.factored_damping, self.norm_constraint = factored_damping, norm_constraint
         self._state: dict[str, Any] = {"updates": 0}
-        self._inverse: tuple[Any, Any] | None = None  # The damping, and the operator for it.
+        self._inverse: tuple[Any, Any] | None = None  # The settings, and the operator for them.
 
     def update(self, objective: Objective | ObjectiveSum) -> None:
         """Collects C on an objective. It changes neither the model nor any `.grad`."""
@@ -75,8 +76,9 @@ class Preconditioner:
         places_by_name = {name: places[id(p)] for name, p in named.items()}
         old = state["curvature"] if state.get("places") == places_by_name else None
         state["updates"], state["places"] = state["updates"] + 1, places_by_name
+        state["averaged"] = state["averaged"] + 1 if old else 1
         if isinstance(found, dict):
-            decay = min(self.decay, 1 - 1 / state["updates"]) if old else 0
+            decay = min(self.decay, 1 - 1 / state["averaged"])
             old = old or found
             found = {name: x.abs().lerp_(old[name], decay) for name, x in found.items()}
         elif not isinstance(self.curvature, EKFAC):
@@ -110,17 +112,30 @@ class Preconditioner:
         dampings = {n: damping[n] if isinstance(damping, Mapping) else damping for n in gradient}
         if isinstance(curvature, dict):
             return {name: x / (curvature[name] + dampings[name]) for name, x in gradient.items()}
-        if self._inverse is None or self._inverse[0] != dampings:
+        settings = dampings, self.factored_damping
+        if self._inverse is None or self._inverse[0] != settings:
             if isinstance(curvature, list):
                 layout = Layout({name: x.shape for name, x in gradient.items()})
                 curvature = KroneckerOperator(layout, map(as_block, curvature))
-            self._inverse = dampings, curvature.inverse(dampings, factored=self.factored_damping)
+            self._inverse = settings, curvature.inverse(dampings, factored=self.factored_damping)
         return self._inverse[1] @ gradient
 
     def state_dict(self) -> dict[str, Any]:
         """The curvature and the count of updates. But for `EKFAC`, they are plain values."""
-        return dict(self._state)
+        # `torch.distributed.checkpoint` takes a tuple for one value, and so loads all of it.
+        return {"items": tuple(self._state.items())}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Restores them, for the same parameters in the same order."""
-        self._state, self._inverse = moved(dict(state_dict), self.params[0].device), None
+        self._state, self._inverse = moved(dict(state_dict["items"]), self.params[0].device), None
+
+
+def _parameters_in(item: Any) -> list[Tensor]:
+    """Those of a group, of a (name, parameter) pair or of a list; or the parameter itself."""
+    if isinstance(item, Tensor):
+        return [item]
+    if isinstance(item, dict):
+        if isinstance(item["params"], Iterator):  # An optimizer may read the group after this.
+            item["params"] = list(item["params"])
+        return _parameters_in(item["params"])
+    return [p for own in item if not isinstance(own, str) for p in _parameters_in(own)]
