@@ -66,6 +66,10 @@ def test_the_trainer_logs_and_resumes_and_trains_as_it_would(bf16, tmp_path):
     resumed.train(str(tmp_path / "watched" / "checkpoint-2"))
     assert later.monitor.history == history
 
+    added = hugging_face_trainer(tmp_path / "added", [later], bf16=bf16)
+    added.train(str(tmp_path / "plain" / "checkpoint-2"))
+    assert [row["step"] for row in later.monitor.history] == [2, 4]
+
 
 @pytest.mark.parametrize("accumulation", [1, 3])
 def test_batches_of_one_sample(accumulation, tmp_path):
@@ -163,6 +167,42 @@ def test_lightning_logs_and_resumes_and_trains_as_it_would(precision, tmp_path):
     fit(resumed, tmp_path, [later], tmp_path / "last.ckpt", **options)
     assert later.monitor.history[0] == history[0]
     assert later.monitor.history[1] == pytest.approx(history[1], rel=0.5)  # Other dropout masks.
+
+
+def decay(net):
+    return 0.3 * sum(p.square().sum() for p in net.parameters())
+
+
+LOSSES = {
+    "mean": lambda net, x, y: F.cross_entropy(net(x), y) + decay(net),
+    "hand-written mean": lambda net, x, y: net(x).exp().mean(),
+    "sum": lambda net, x, y: F.cross_entropy(net(x), y, reduction="sum"),
+    "hand-written sum": lambda net, x, y: net(x).exp().sum() + decay(net),
+    "both": lambda net, x, y: (
+        F.cross_entropy(net(x), y) + nn.MSELoss(reduction="sum")(net(x), x[:, 1:])
+    ),
+    "contrastive": lambda net, x, y: F.cross_entropy(
+        net(x) @ net(x.flip(1)).T, torch.arange(len(x))
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore:.*NaN for the noise scale")
+@pytest.mark.parametrize("name", LOSSES)
+def test_only_a_mean_is_measured_on_a_part_of_the_batch(name, tmp_path):
+    from camber.integrations.lightning import CurvatureCallback
+
+    module, callback = lightning_module(), CurvatureCallback(tol=1e-4)
+    net = module.net = nn.Sequential(nn.Linear(4, 3, bias=False), nn.Tanh())
+    type(module).training_step = lambda self, data: LOSSES[name](self.net, *data)
+    fit(module, tmp_path, [callback], max_steps=1, accumulate_grad_batches=2)
+    x, y = (part[: 4 if "mean" in name else 12] for part in batch(0, 48))
+    (g,) = torch.autograd.grad(LOSSES[name](net, x, y), net[0].weight, create_graph=True)
+    rows = [
+        torch.autograd.grad(entry, net[0].weight, retain_graph=True)[0] for entry in g.flatten()
+    ]
+    expected = torch.linalg.eigvalsh(torch.stack(rows).flatten(1))[-1]
+    assert callback.monitor.history[0]["sharpness"] == pytest.approx(float(expected), rel=1e-3)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:lightning")

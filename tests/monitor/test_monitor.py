@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.func import functional_call, hessian, jacrev
 from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop
+from torch.utils.data import DataLoader, TensorDataset
 
 import camber
 from tests.optim.problems import batch, classifier, same
@@ -94,6 +95,51 @@ def test_steps_on_a_quadratic_diverge_just_above_the_threshold(build, factor):
     model.weight.data.fill_(1)
     train(factor * monitor.history[0]["threshold"] * rate, 300)
     assert (model.weight.abs() > 1) == (factor > 1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"momentum": 0.9}, {"momentum": 0.8, "nesterov": True}, {"lr": 0.4, "momentum": 0.1}],
+)
+@pytest.mark.parametrize("factor", [0.97, 1.03])
+def test_the_threshold_holds_for_groups_with_their_own_momentum(options, factor):
+    model, x = nn.Linear(1, 1).double(), torch.tensor([[1.0], [2.0]]).double()
+    optimizer = SGD([{"params": model.bias}, {"params": model.weight, **options}], lr=0.5)
+    monitor = camber.Monitor(camber.Objective(model, nn.MSELoss(), (x, 0 * x)), optimizer, tol=1e-8)
+    sharpness = monitor.step()["preconditioned_sharpness"]
+    scale = factor * monitor.history[0]["threshold"] / sharpness
+    for _ in range(300):
+        optimizer.zero_grad()
+        (scale * model(x).square().mean()).backward()
+        optimizer.step()
+    assert (model.weight.abs() > 1) == (factor > 1)
+
+
+def test_an_ascent_has_no_threshold():
+    problem = Problem()
+    monitor = camber.Monitor(problem.objective, SGD(problem.model.parameters(), maximize=True))
+    monitor.step()
+    assert math.isnan(monitor.history[0]["threshold"])
+
+
+def test_a_loss_without_samples_has_a_sharpness_and_one_warning():
+    model, x = nn.Linear(1, 1, bias=False), torch.tensor([[1.0], [2.0]])
+    objective = camber.Objective(model, data=x, forward=lambda m, x: m(x).square().sum())
+    monitor = camber.Monitor(objective, every=1)
+    with pytest.warns(camber.CamberWarning, match="NaN for the noise scale"):
+        monitor.step()
+    assert monitor.step() == pytest.approx({"sharpness": 10, "noise_scale": math.nan}, nan_ok=True)
+
+
+@pytest.mark.slow
+def test_the_loader_with_persistent_workers_that_training_reads_is_left_alone():
+    x, y = batch(0)
+    loader = DataLoader(TensorDataset(x, y), 6, num_workers=1, persistent_workers=True)
+    monitor, seen = camber.Monitor(camber.Objective(nn.Linear(4, 3), F.cross_entropy, loader)), []
+    for inputs, _ in loader:
+        seen.append(inputs)
+        monitor.step()
+    assert torch.equal(torch.cat(seen), x)
 
 
 def test_the_figures_are_those_of_the_dense_matrices(tmp_path):

@@ -31,9 +31,11 @@ WRAPPERS = {
     "fsdp": sharded,
     "mixed fsdp": partial(sharded, param_dtype=torch.float32),
 }
+TOLERANCES = {"ddp": (1e-8, 1e-6), "fsdp": (1e-8, 1e-6), "mixed fsdp": (1e-4, 1e-3)}
+"""That of `eigh`, and that of the comparison. The last computes in float32."""
 
 
-def trained(wrap, shard, group, *, is_watched):
+def trained(wrap, shard, group, tol, *, is_watched):
     """The parameters, and the histories of a monitor and of a callback."""
     torch.manual_seed(0)
     inner = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3)).double()
@@ -45,9 +47,9 @@ def trained(wrap, shard, group, *, is_watched):
         return x[shard].double(), y[shard]
 
     objective = camber.Objective(model, F.cross_entropy, data(9), group=group)
-    monitor = camber.Monitor(objective, optimizer, every=2, tol=1e-4)
-    callback = ProbeCallback(2, samples=24, loss=F.cross_entropy, tol=1e-4)
-    callback._start(optimizer, is_new_run=True)
+    monitor = camber.Monitor(objective, optimizer, every=2, tol=tol)
+    callback = ProbeCallback(2, samples=24, loss=F.cross_entropy, tol=tol)
+    callback._start(optimizer, 0)
     callback._keep(data(9))
     for step in range(3):
         for part in range(2):
@@ -65,6 +67,14 @@ def trained(wrap, shard, group, *, is_watched):
     return values, monitor.history, callback.monitor.history
 
 
+def summed_loss_sharpness(shard):
+    torch.manual_seed(0)
+    loss = partial(F.cross_entropy, reduction="sum")
+    callback = ProbeCallback(loss=loss, tol=1e-8)
+    callback._keep((batch(9)[0][shard].double(), batch(9)[1][shard]))
+    return callback._step(nn.Linear(4, 3).double(), 1)["sharpness"]
+
+
 def on_rank(rank, store):
     torch.set_num_threads(1)
     dist.init_process_group(
@@ -72,10 +82,11 @@ def on_rank(rank, store):
     )
     try:
         shard, groups = slice(rank, None, 2), {"ddp": dist.group.WORLD}
-        return [
-            [trained(wrap, shard, groups.get(name), is_watched=x) for x in (False, True)]
-            for name, wrap in WRAPPERS.items()
-        ]
+        results = {}
+        for name, wrap in WRAPPERS.items():
+            run = partial(trained, wrap, shard, groups.get(name), TOLERANCES[name][0])
+            results[name] = run(is_watched=False), run(is_watched=True)
+        return results, summed_loss_sharpness(shard)
     finally:
         dist.destroy_process_group()
 
@@ -84,7 +95,10 @@ def on_rank(rank, store):
 def test_two_ranks(tmp_path):
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         results = list(pool.map(on_rank, range(2), [(tmp_path / "store").as_uri()] * 2))
-    alone = trained(lambda model: model, slice(None), None, is_watched=True)[1]
-    for plain, (values, *histories) in (runs for own in results for runs in own):
-        assert values == plain[0]
-        assert histories == [[pytest.approx(row, rel=1e-3) for row in alone]] * 2
+    alone = trained(lambda model: model, slice(None), None, 1e-8, is_watched=True)[1]
+    for runs, sharpness in results:
+        # The trainers average the ranks' gradients, also those of a summed loss.
+        assert sharpness == pytest.approx(summed_loss_sharpness(slice(None)) / 2, rel=1e-6)
+        for name, (plain, (values, *histories)) in runs.items():
+            assert values == plain[0]
+            assert histories == [[pytest.approx(row, rel=TOLERANCES[name][1]) for row in alone]] * 2

@@ -21,7 +21,8 @@ class CurvatureCallback(ProbeCallback, Callback):
         every: The optimizer's steps from one measurement to the next.
         data: Measure on this data, as `Objective` takes it. Each rank brings its shard.
         samples: How many samples of the first step the Hessian takes on each rank. Default: an
-            eighth of those in a step, and at least 4. The noise scale takes all.
+            eighth of those in a step, and at least 4. The noise scale takes all. A loss that is
+            no mean over its samples keeps its batches whole.
         **options: Keywords of `Monitor`, such as `trace`, and of `Objective`. Under manual
             optimization, `loss` or `forward` must stand in for `training_step`.
     """
@@ -40,7 +41,7 @@ class CurvatureCallback(ProbeCallback, Callback):
                 "measured. Pass CurvatureCallback(forward=lambda module, batch: loss)."
             )
         optimizer = trainer.optimizers[0] if len(trainer.optimizers) == 1 else None
-        self._start(optimizer, is_new_run=not trainer.global_step)
+        self._start(optimizer, trainer.global_step)
         self._seen_step = trainer.global_step
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from camber.autograd.fsdp import find_mesh
 from camber.base.errors import CamberError, InvalidArgument, require_count, warn
+from camber.integrations.reduction import is_mean, mean_of_batches
 from camber.monitor.monitor import Figures, Monitor
 from camber.monitor.preconditioning import is_known
 from camber.objective import batches
@@ -56,10 +57,11 @@ class ProbeCallback:
     def _keep(self, batch: Any) -> None:
         self._own.append(batches.on_device(batches.private_copy(batches.detached(batch)), _CPU))
 
-    def _start(self, optimizer: Any, *, is_new_run: bool) -> None:
+    def _start(self, optimizer: Any, steps: int) -> None:
+        """Begins a run that has taken so many steps, with what its checkpoint has held, if any."""
         self._objectives = None
-        if is_new_run:
-            self._load({"monitor": Monitor(None).state_dict(), "probes": []})
+        if not (steps and self.monitor.history):
+            self._load({"monitor": Monitor(None).state_dict() | {"calls": steps}, "probes": []})
         self.monitor.optimizer = optimizer if is_known(optimizer) else None
         if optimizer is not None and self.monitor.optimizer is None:
             warn("This optimizer's preconditioner is not known, so only the rest is logged.")
@@ -93,8 +95,17 @@ class ProbeCallback:
         if not own:
             raise CamberError("The callback has seen no batch go into the model. Pass it `data`.")
         in_step = accumulation * _count(own[:1])
-        few = _first_samples(own, self._samples or max(in_step // _PARTS_OF_STEP, _FEWEST_SAMPLES))
-        return Objective(model, data=few, **options), Objective(model, data=own, **options)
+        samples = self._samples or max(in_step // _PARTS_OF_STEP, _FEWEST_SAMPLES)
+        few, whole = (_first_samples(own, samples, may_cut=x) for x in (True, False))
+        noise = Objective(model, data=own, **options)
+        if is_mean(model, few[0], options):
+            return Objective(model, data=few, **options), noise
+        if self._samples and _count(few) < _count(whole):
+            warn(
+                "The loss is random or no mean over its samples, so the Hessian takes whole "
+                "batches, and more than `samples`. Pass `data` to measure on fewer."
+            )
+        return mean_of_batches(model, whole, options), noise
 
     def _saved(self) -> dict[str, Any]:
         """What a checkpoint holds. It must load with `weights_only=True`, on any rank."""
@@ -110,13 +121,13 @@ def _count(kept: list[Any]) -> int:
     return sum(batches.count_samples(batch) or 1 for batch in kept)
 
 
-def _first_samples(kept: list[Any], samples: int) -> list[Any]:
+def _first_samples(kept: list[Any], samples: int, *, may_cut: bool) -> list[Any]:
     """A batch whose arrays do not all have rows for each sample, as a graph's, stays whole."""
     found: list[Any] = []
     for batch in kept:
         if (missing := samples - _count(found)) > 0:
             count = _count([batch])
-            is_cut = missing < count and batches.is_regular(batch, count)
+            is_cut = may_cut and missing < count and batches.is_regular(batch, count)
             found.append(batches.take(batch, count, slice(missing)) if is_cut else batch)
     return found
 

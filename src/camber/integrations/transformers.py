@@ -23,7 +23,8 @@ class CurvatureCallback(ProbeCallback, TrainerCallback):
         every: The optimizer's steps from one measurement to the next.
         data: Measure on this data, as `Objective` takes it. Each rank brings its shard.
         samples: How many samples of the first step the Hessian takes on each rank. Default: an
-            eighth of those in a step, and at least 4. The noise scale takes all.
+            eighth of those in a step, and at least 4. The noise scale takes all. A loss that is
+            no mean over its samples keeps its batches whole.
         **options: Keywords of `Monitor`, such as `trace`, and of `Objective`, such as `loss`.
     """
 
@@ -38,7 +39,8 @@ class CurvatureCallback(ProbeCallback, TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **context: Any) -> None:
         self._trainer, checkpoint = _running_trainer()
         self._check_loss()
-        self._start(context["optimizer"], is_new_run=True)
+        self.monitor.history = []
+        self._start(context["optimizer"], state.global_step)
         if state.global_step and checkpoint and (file := Path(checkpoint) / _FILE).exists():
             self._load(torch.load(file, "cpu", weights_only=True))
         self._unhook()

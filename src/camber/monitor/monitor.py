@@ -34,7 +34,7 @@ class Monitor:
     | Figure | What |
     |---|---|
     | `sharpness` | The Hessian's largest eigenvalue |
-    | `noise_scale` | `GradientNoiseScale`; NaN for one sample. A sum of objectives has none |
+    | `noise_scale` | `GradientNoiseScale`; NaN if samples cannot be told apart. A sum has none |
     | `preconditioned_sharpness` | That of `preconditioned`; NaN before the optimizer has a P |
     | `trace` | The Hessian's trace, on request |
     | `sharpness/<module>` | The sharpness of one module's own parameters, on request |
@@ -79,6 +79,7 @@ class Monitor:
         self._tol, self._dropout = checked_tolerance(tol), dropout
         self.history: list[Figures] = []
         self._calls, self._vectors = 0, dict[str, dict[str, Tensor]]()
+        self._has_warned_of_noise = False
 
     def step(
         self, objective: AnyObjective | None = None, *, noise: Objective | None = None
@@ -111,7 +112,7 @@ class Monitor:
         try:
             with ExitStack() as stack:
                 if not self._dropout:
-                    stack.enter_context(_without_dropout(objective.model))
+                    stack.enter_context(without_dropout(objective.model))
                 for name, value in self._measure(objective, noise):
                     figures[name] = value
         except CamberError as error:
@@ -142,7 +143,19 @@ class Monitor:
             yield f"sharpness/{layer}", float(eigh(H.block(names), tol=self._tol).values[0])
         del H  # Its graphs must be gone before the next are built.
         if len(terms := terms_of(objective if noise is None else noise)) == 1:
-            yield "noise_scale", _noise_scale(terms[0].objective)
+            yield "noise_scale", self._noise_scale(terms[0].objective)
+
+    def _noise_scale(self, objective: Objective) -> float:
+        """A loss may have a Hessian and no per-sample gradients, as a hand-written scalar does."""
+        try:
+            return float(collect(_unobtrusive(objective), GradientNoiseScale()))
+        except SingleSample:
+            return math.nan
+        except CamberError as error:
+            if not self._has_warned_of_noise:
+                self._has_warned_of_noise = True
+                warn(f"The monitor gives NaN for the noise scale. {error}")
+            return math.nan
 
     def _top(self, name: str, A: Operator, objective: AnyObjective) -> float:
         """It starts from the last eigenvector. `eigh` then searches for any larger eigenvalue."""
@@ -193,20 +206,13 @@ class Monitor:
         self._vectors = dict(state_dict["vectors"])
 
 
-def _noise_scale(objective: Objective) -> float:
-    try:
-        return float(collect(_unobtrusive(objective), GradientNoiseScale()))
-    except SingleSample:
-        return math.nan
-
-
 def _unobtrusive(objective: Objective) -> Objective:
     """No bar among the trainer's. Under batch norm, gradients are split by row."""
     return variant(objective, coupled="approximate", progress=objective.progress or False)
 
 
 @contextmanager
-def _without_dropout(model: nn.Module) -> Iterator[None]:
+def without_dropout(model: nn.Module) -> Iterator[None]:
     """It sets the flags itself, as some modules merge or convert weights in `train()`."""
     modules = [m for m in model.modules() if m.training and not uses_batch_statistics(m)]
     try:

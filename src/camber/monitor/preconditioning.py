@@ -93,6 +93,8 @@ class Preconditioning:
         self._rule, self._states = _RULES[type(optimizer)], optimizer.state
         self._groups = {p: group for group in optimizer.param_groups for p in group["params"]}
         self._fastest = max(optimizer.param_groups, key=lambda group: float(group["lr"]))
+        states = map(self._states.get, (*self._fastest["params"], *self._groups))
+        self._clock: Options = next(filter(None, states), {})  # The bounds read its count of steps.
 
     def _has_stepped(self, parameter: Tensor) -> bool:
         state = self._states.get(parameter, {})
@@ -106,19 +108,29 @@ class Preconditioning:
     @property
     def threshold(self) -> float:
         """The preconditioned sharpness above which full-batch steps diverge (Cohen et al. 2022)."""
-        group, rate = self._fastest, float(self._fastest["lr"])
-        state: Options = next(filter(None, map(self._states.get, group["params"])), {})
-        return self._rule.bound(group, state) / rate if rate else math.inf
+        if any(group.get("maximize") for group in self._groups.values()):
+            return math.nan  # An ascent is bounded by the other end of the spectrum.
+        rate = float(self._fastest["lr"])
+        return self._rule.bound(self._fastest, self._clock) / rate if rate else math.inf
 
     def is_identity(self, parameters: Mapping[str, Tensor]) -> bool:
         is_plain = self._rule.diagonal is None
         return is_plain and all(self._relative_rate(p) == 1 for p in parameters.values())
 
     def _relative_rate(self, parameter: Tensor) -> float:
+        """The fastest group's threshold over that of the parameter's group.
+
+        Steps of period two solve bound · θ = lr · P⁻¹Hθ in each group. With this factor on P⁻¹,
+        they set in at one threshold, whatever the groups' rates and momenta.
+        """
         if parameter not in self._groups or not parameter.requires_grad:
             return 0.0
-        fastest = float(self._fastest["lr"])
-        return float(self._groups[parameter]["lr"]) / fastest if fastest else 1.0
+        groups = self._groups[parameter], self._fastest
+        own, fastest = (float(group["lr"]) for group in groups)
+        own_bound, bound = (self._rule.bound(group, self._clock) for group in groups)
+        return (own / fastest if fastest else 1.0) * (
+            bound / own_bound if own_bound != bound else 1
+        )
 
     @torch.no_grad()
     def inverse_roots(self, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -179,8 +191,9 @@ def preconditioned(A: Operator, optimizer: torch.optim.Optimizer) -> Operator:
     Args:
         A: An operator over a model's parameters.
         optimizer: `SGD`, with P = I; or `Adam`, `AdamW`, `RMSprop` or `Adagrad`, with P = √v̂ + ε,
-            after its first step. Where groups differ in `lr`, each one's P is multiplied by the
-            largest `lr` over its own. A parameter that it does not move has rows of zeros.
+            after its first step. Where groups differ in `lr` or momentum, each one's P is
+            multiplied by its threshold of stability over that of the group with the largest `lr`.
+            A parameter that the optimizer does not move has rows of zeros.
     """
     A, preconditioning = to_operator(A), Preconditioning(optimizer)
     roots = preconditioning.inverse_roots(parameters_of(A, optimizer))
