@@ -107,6 +107,43 @@ def test_weights_ignored_targets_and_links(kind, has_link, reduction):
     assert_near(posterior.predict(x).probabilities, expected)
 
 
+@pytest.mark.parametrize(
+    ("link", "move"),
+    [
+        (lambda z: z.log_softmax(2), lambda z: z[:, -1]),
+        (lambda z: z.log_softmax(2), lambda z: z.mT),
+        (lambda z: z.softmax(2).log(), lambda z: z.transpose(1, 2).contiguous()),
+        (lambda z: torch.stack([F.log_softmax(z[:, t], 1) for t in (0, 1)], 1), lambda z: z.mT),
+    ],
+)
+def test_the_logits_are_found_behind_a_link_whose_entries_move(link, move):
+    inner, x = mlp(), torch.randn(5, 2, 4).double()
+    plain = Net(lambda s, x: move(s.inner(x)), inner=inner)
+    linked = Net(lambda s, x: move(link(s.inner(x))), inner=inner)
+    y = torch.randint(3, plain(x)[:, 0].shape)
+    expected = camber.Laplace(camber.Objective(plain, nn.CrossEntropyLoss(), (x, y))).predict(x)
+    found = camber.Laplace(camber.Objective(linked, nn.NLLLoss(), (x, y))).predict(x)
+    assert_near(found.mean, plain(x))
+    assert_near(found.variance, expected.variance)
+
+
+def test_log_probabilities_without_logits_warn():
+    model = Net(lambda s, x: (z := s.inner(x)) - z.logsumexp(1, keepdim=True), inner=mlp())
+    objective = camber.Objective(model, nn.NLLLoss(), classification())
+    with pytest.warns(camber.CamberWarning, match="cannot find the logits"):
+        camber.Laplace(objective).predict(objective)
+
+
+def test_a_model_that_squeezes_a_last_batch_of_one():
+    inner, (x, y) = nn.Linear(4, 1).double(), torch.randn(4, 5).double().split(4, 1)
+    model = Net(lambda s, x: s.inner(x).squeeze(), inner=inner)
+    objective = camber.Objective(model, nn.MSELoss(), cut((x, y[:, 0]), 3, 1))
+    J = F.pad(x, (0, 1), value=1)
+    variance = (J @ (J.T @ J + torch.eye(5)).inverse() @ J.T).diagonal()
+    assert_near(camber.Laplace(objective, "full").predict(objective).variance, variance)
+    assert_near(camber.ntk(objective), J @ J.T)
+
+
 def test_a_saturated_sigmoid_keeps_its_uncertainty():
     model, x = nn.Sequential(nn.Linear(1, 1), nn.Sigmoid(), nn.Flatten(0)), torch.randn(5, 1)
     nn.init.ones_(model[0].weight)

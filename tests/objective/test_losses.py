@@ -299,3 +299,38 @@ def test_a_models_own_loss_serves_as_the_loss_written_out(transformers, task):
         assert_near(*(flat(camber.collect(o, quantity)) for o in (own, written)), 1e-4)
     assert_near(*(camber.GGN(o) @ vector for o in (own, written)), 1e-4)
     assert_near(*(camber.collect(o, camber.KFLR()) @ vector for o in (own, written)), 1e-4)
+
+
+@pytest.mark.parametrize("function", [F.mse_loss, F.cross_entropy])
+def test_a_squeezed_last_batch_of_one_keeps_its_weight(function):
+    model, (x, y) = mlp(), classification()
+    y = torch.randn(7, 3).double() if function is F.mse_loss else y
+    options = {} if function is F.mse_loss else {"weight": torch.tensor([1.0, 2, 5]).double()}
+
+    def loss(output, target):
+        return function(
+            output.squeeze(), target if target.ndim > 1 else target.squeeze(), **options
+        )
+
+    found = camber.collect(camber.Objective(model, loss, cut((x, y), 3, 3, 1)), camber.Gradient())
+    assert_near(flat(found), Problem(model, loss, (x, y)).gradient())
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_known_mean_is_not_added_to_a_mean_over_samples(order):
+    def own_loss(s, batch):
+        x, y = batch
+        logits = s.inner(x).flatten(0, 1)
+        return F.cross_entropy(logits, y.flatten()) if (y >= 0).any() else logits.sum() * 0
+
+    model, x = Net(own_loss, inner=mlp()), torch.randn(6, 2, 4).double()
+    y = torch.randint(3, (6, 2)).index_fill(0, torch.arange(3), -100)
+    data, options = cut((x, y), 3, 3)[::order], {"forward": lambda model, batch: model(batch)}
+    with pytest.raises(camber.CamberError, match="known mean"):
+        camber.collect(
+            camber.Objective(model, None, data, reduction="mean", **options), camber.Loss()
+        )
+    counted = camber.Objective(
+        model, None, data, weight=lambda batch: (batch[1] >= 0).sum(), **options
+    )
+    assert_near(camber.collect(counted, camber.Loss()), model((x, y)))

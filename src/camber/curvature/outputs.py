@@ -64,8 +64,9 @@ def outputs_only(objective: Objective, read: Callable[[Any], Tensor] | None = No
 
     def forward(model: nn.Module, batch: Any) -> Tensor:
         output = read(batch) if read else side_by_side(output_of(objective, batch), batch)
-        if not output.ndim:  # The model's own loss. The output is what went into it.
-            return output
+        if not output.ndim and objective.loss is None:
+            return output  # The model's own loss. The output is what went into it.
+        output = output if output.ndim else output[None]  # One sample, after `squeeze()`.
         output = output.clamp(min=torch.finfo(output.dtype).min)  # A logit may be masked by −∞.
         return F.mse_loss(output, output.detach(), reduction="sum")
 

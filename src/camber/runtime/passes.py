@@ -167,10 +167,11 @@ class Pass:
             micro_batch = replace(micro_batch, batch_index=index, offset=self.counts.samples)
             loss, coupling = micro_batch.loss, micro_batch.coupling
             self.passes.combining.weigh(micro_batch, is_alone=is_alone and len(slices) == 1)
-            if not loss.is_weighed:
+            if not (is_known := loss.is_weighed):
                 if not is_checked:
                     weighting.check(micro_batch, None, is_alone=is_alone and len(slices) == 1)
                 coupling = weighting.weigh(micro_batch) or coupling
+            weighting.require_one_unit(micro_batch, is_known=is_known)
             self._check(micro_batch)
             if self.plan.per_sample and loss.owner is not None:
                 micro_batch = replace(micro_batch, coupling=coupling or loss.coupling)

@@ -21,12 +21,17 @@ _OF_THE_FILE = frozenset({"architectures", "dtype", "torch_dtype", "transformers
 
 
 def settings_of(model: nn.Module) -> dict[str, int]:
-    """A checksum by dotted name for each attribute, hook and buffer that `state_dict` leaves out."""
+    """A checksum by dotted name for each attribute, hook and buffer outside `state_dict`."""
     found: dict[str, int] = {}
     for path, module in model.named_modules():
         own = {n: x for n, x in vars(module).items() if n not in records.MODULE_TABLES}
-        own |= {n: module._buffers[n] for n in module._non_persistent_buffers_set & {*module._buffers}}
-        own["forward hooks"] = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+        own |= {
+            n: module._buffers[n] for n in module._non_persistent_buffers_set & {*module._buffers}
+        }
+        own["forward hooks"] = [
+            *module._forward_pre_hooks.values(),
+            *module._forward_hooks.values(),
+        ]
         own.pop("training", None)
         for name, value in own.items():
             for key, described in _described(f"{path}.{name}".lstrip("."), value, _DEPTH):

@@ -15,7 +15,8 @@ from camber.base.errors import CamberError, InvalidArgument
 from camber.curvature.outputs import output_of, outputs_only, side_by_side
 from camber.laplace.likelihood import BERNOULLI, DISTRIBUTION, SOFTMAX, Likelihood
 from camber.laplace.pytorch import densities
-from camber.laplace.pytorch.reading import LinkInputs, probe
+from camber.laplace.pytorch.logits import LinkInputs
+from camber.laplace.pytorch.reading import probe
 from camber.objective.data import Data
 from camber.objective.forward import call_model, logits_of
 from camber.objective.objective import Objective, variant
@@ -87,6 +88,7 @@ def of_objective(objective: Objective, likelihood: Likelihood, outputs: Any = No
         with links or nullcontext():
             output = side_by_side(output_of(objective, batch), batch)
         output = links.before(output, kind) if links else output
+        output = output if output.ndim else output[None]  # One sample, after `squeeze()`.
         return output if outputs is None else choose(output, outputs, axis)
 
     return Inputs(outputs_only(objective, read), kind, axis, split)

@@ -7,11 +7,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from camber.autograd.replacements.overrides import Overriding
 from camber.autograd.second_order import recording_gradients
-from camber.autograd.tensors import view_base
 from camber.autograd.vjp import gradients
 from camber.base.errors import CamberError
 from camber.laplace.likelihood import BERNOULLI, DISTRIBUTION, GAUSSIAN, SOFTMAX, Likelihood
@@ -33,10 +30,6 @@ _KINDS: dict[type, tuple[str, bool]] = {  # With whether a link comes before it.
     elementwise.BinaryCrossEntropyWithLogits: (BERNOULLI, False),
     elementwise.BinaryCrossEntropy: (BERNOULLI, True),
     elementwise.SquaredError: (GAUSSIAN, False),
-}
-_LINKS = {
-    *(torch.sigmoid, Tensor.sigmoid, F.sigmoid, torch.special.expit),
-    *(torch.log_softmax, Tensor.log_softmax, F.log_softmax, torch.special.log_softmax),
 }
 
 
@@ -147,32 +140,3 @@ def probe(objective: Objective) -> Probe:
         Passes(objective, plan).run(work)
     shared = ranks.gather(objective.group, [Probe(own.likelihood) for own in found[-1:]])
     return found[-1] if found else next(own for each in shared for own in each)
-
-
-class LinkInputs(Overriding):
-    """Notes the input of each log-softmax and sigmoid."""
-
-    def __init__(self) -> None:
-        super().__init__({})
-        self._calls: list[tuple[Tensor, Tensor]] = []
-
-    def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        result = super().call(function, args, kwargs)
-        if function in _LINKS and args:
-            self._calls.append((result, args[0]))
-        return result
-
-    def before(self, output: Tensor, kind: str) -> Tensor:
-        """The logits of an output. Log-probabilities are logits too, if no others are found."""
-        for result, logits in self._calls:
-            is_reshaped = view_base(output) is result and output.numel() == result.numel()
-            if output is result or (
-                is_reshaped and output.is_contiguous() & result.is_contiguous()
-            ):
-                return logits.reshape(output.shape)
-        if kind == BERNOULLI:
-            raise CamberError(
-                "camber cannot find the logits before the model's last sigmoid. Have `forward` "
-                "return them, and use BCEWithLogitsLoss."
-            )
-        return output

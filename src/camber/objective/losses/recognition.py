@@ -140,8 +140,8 @@ class Recorder(Overriding):
         understood = (is_unreduced or reduction in ("mean", "sum")) and set(given) <= _OPTIONS[
             function
         ]
-        if understood and input.ndim == target.ndim == 0:  # A batch of one, after `squeeze()`.
-            input, target = input[None], target[None]
+        if understood:
+            input, target = _with_batch_axis(function, input, target)
         if not (understood and KNOWN.get(function, elementwise.Regression).accepts(input, target)):
             if reduction == "mean" and not input.numel():  # A mask has left no row.
                 self._counts.add(0)
@@ -187,6 +187,19 @@ class Recorder(Overriding):
         return weights.pop() if len(weights) == 1 else None
 
 
+def _with_batch_axis(function: Any, input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Gives a batch of one the axis that `squeeze()` has taken, if PyTorch accepts it without."""
+    if function in (F.cross_entropy, F.nll_loss):
+        is_squeezed = input.ndim == 1 and not target.ndim
+        return (input[None], target[None]) if is_squeezed else (input, target)
+    if function in (F.mse_loss, *_REGRESSIONS):  # These broadcast.
+        if target.shape == (1, *input.shape):
+            return input[None], target
+        if input.shape == (1, *target.shape):
+            return input, target[None]
+    return (input[None], target[None]) if input.ndim == target.ndim == 0 else (input, target)
+
+
 def _keeps_rows(name: str, args: Any, result: Any) -> bool:
     """Whether a call only moves entries, and neither picks, adds nor turns rows."""
     if name == "__getitem__":
@@ -229,6 +242,8 @@ def trace_rows(
             return False, None
         in_order &= kind(node) in RESHAPES | COPIES
         node = node.next_functions[0][0]
+    if node is not None and samples == 1:  # Its output may have lost the axis of the samples.
+        return True, folded_owner(input, samples)
     if node is None or owner is None:
         return node is not None, None
     if in_order:

@@ -111,6 +111,7 @@ class Weighting:
         self.scheme: _Scheme | None = None
         self._is_wide: bool | None = None
         self._is_guess = False
+        self._units: set[str] = set()
         given = self.objective.reduction
         self.declared = given == "sum" or self.objective.weight is not None
         self.trusted = given is not None and self.objective.weight is not None
@@ -145,6 +146,23 @@ class Weighting:
                 function, function.whole.take(samples, slice(n, n + 1)), scheme
             )[0]
         return None
+
+    def require_one_unit(self, micro_batch: MicroBatch, *, is_known: bool) -> None:
+        """Refuses a known mean over terms on some batches beside one over rows on others.
+
+        No check compares the two kinds of batch, and their weights would not be in one unit.
+        """
+        loss = micro_batch.loss
+        if loss.reduction != "mean" or self.objective.weight is not None:
+            return
+        if is_known or loss.as_function is not None:
+            self._units |= {"terms"} if loss.weight not in (0, loss.samples) else set()
+        elif not (self.scheme and self.scheme.hinted) and loss.weight != getattr(
+            loss, "hint", None
+        ):
+            self._units.add("rows")
+        if len(self._units) > 1:
+            _refuse("some batches take a known mean over their terms, and others take another way")
 
     def _coupling(self, loss: GeneralLoss | GivenLoss) -> str | None:
         """A loss that compares samples is neither a sum nor a mean, and is split as a mean."""
