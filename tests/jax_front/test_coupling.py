@@ -61,7 +61,36 @@ INSEPARABLE = {
     "the batch size, summed": lambda h: h / jnp.ones(len(h)).sum(),
     "a branch on the batch size": lambda h: h if len(h) > 4 else jnp.tanh(h),
     "a fixed size": lambda h: h.reshape(6, 3),
+    "as many steps as samples": lambda h: repeated(jnp.tanh, h, len(h)),
 }
+
+
+def repeated(function, h, steps):
+    return jax.lax.scan(lambda h, _: (function(h), None), h, None, steps)[0]
+
+
+RENUMBERED = {  # For one sample, `squeeze()` makes axis 1 another axis of the same length.
+    "a mean": lambda h: h.squeeze().mean(1),
+    "a softmax": lambda h: jax.nn.softmax(h.squeeze(), 1),
+    "a running sum": lambda h: h.squeeze().cumsum(1),
+    "a flip": lambda h: jnp.flip(h.squeeze(), 1),
+    "a sort": lambda h: h.squeeze().sort(1),
+    "a contraction": lambda h: jnp.tensordot(h.squeeze(), X[0], (1, 0)),
+    "a broadcast": lambda h: h.sum(2).squeeze()[:, None] * X[:3],
+    "in a loop": lambda h: repeated(lambda h: h.squeeze().cumsum(1).reshape(h.shape), h, 2),
+}
+
+
+@pytest.mark.parametrize("layer", RENUMBERED.values(), ids=RENUMBERED)
+def test_a_squeeze_that_renumbers_the_axes_of_one_sample_is_seen(layer):
+    assert not can_be_split(lambda w, x: layer(w * x[:, None] * X[:3]).reshape(len(x), -1))
+
+
+def test_a_squeeze_that_changes_nothing_is_split():
+    def apply(w, x):
+        return jax.nn.softmax((w * x[:, None]).squeeze(), -1) @ X[:3, :1]
+
+    assert can_be_split(apply, lambda output, y: (output.squeeze() - y) ** 2)
 
 
 @pytest.mark.parametrize("layer", INSEPARABLE.values(), ids=INSEPARABLE)

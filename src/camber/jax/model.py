@@ -19,6 +19,7 @@ from camber.base.errors import CamberError
 from camber.base.float32 import in_full_float32
 from camber.jax.meshes import untyped, without_typed_shardings
 from camber.jax.tracing import sample_axis
+from camber.jax.tracing.arithmetic import arithmetic
 from camber.jax.tracing.graph import OUTPUT, Graph, Op, content, fingerprint, has_custom_vjp, trace
 from camber.jax.tracing.softmax import stabilised
 from camber.jax.trees import (
@@ -280,13 +281,13 @@ class Functions:
             part = graph_of(size)
         except Exception as error:  # the user's code may reject a batch size in any way
             return f"the model cannot be run on {size} of them ({type(error).__name__}: {error})"
-        summary = sample_axis.arithmetic(whole, self._count, batch.size)
-        if summary != sample_axis.arithmetic(part, self._count, size) or (
-            size > 1 and sample_axis.why_inseparable(part, self._count, size)
-        ):
+        summary = arithmetic(whole, self._count, batch.size)
+        is_coupled = size > 1 and sample_axis.why_inseparable(part, self._count, size)
+        if is_coupled or summary != arithmetic(part, self._count, size):
             return (
-                "a smaller batch is computed differently (apply or loss uses the batch size, or a "
-                "value that it reads has changed since the objective was built)"
+                "a smaller batch is computed differently (apply or loss uses the batch size or "
+                "a `squeeze()` without an axis, or a value that it reads has changed since the "
+                "objective was built)"
             )
         return None
 

@@ -14,7 +14,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_ELEMENTWISE = _names(
+ELEMENTWISE = _names(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
     clamp clz complex conj convert_element_type copy cos cosh device_put digamma div eq eq_to erf
     erf_inv erfc exp exp2 expm1 floor ge gt igamma igammac imag integer_pow is_finite le le_to
@@ -42,7 +42,7 @@ def lanes_of(op: Op, shapes: list[tuple[int, ...]], result: tuple[int, ...]) -> 
         """Lanes that keep their axis. Only the first `operands` inputs have them."""
         return (([a] * operands + [None] * (len(shapes) - operands), a) for a in kept)
 
-    if name in _ELEMENTWISE and (len(op.outputs) == 1 or len(set(shapes)) == 1):
+    if name in ELEMENTWISE and (len(op.outputs) == 1 or len(set(shapes)) == 1):
         yield from (([a if shape else None for shape in shapes], a) for a in range(len(result)))
     elif name in REDUCTIONS or name == "squeeze":
         dropped = params["dimensions" if name == "squeeze" else "axes"]

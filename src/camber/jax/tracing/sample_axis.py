@@ -5,7 +5,7 @@ listed here pass it on, so one that is not understood makes camber slower and ne
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,13 +19,11 @@ from camber.jax.tracing.graph import (
     Graph,
     Op,
     bodies,
-    content,
     derivative_rule,
     flatten,
-    parameter,
     rule_inputs,
 )
-from camber.jax.tracing.lanes import REDUCTIONS, lanes_of
+from camber.jax.tracing.lanes import lanes_of
 from camber.jax.trees import is_real
 
 
@@ -53,13 +51,7 @@ class Unknown:
 
 State = Samples | Shared | Unknown
 
-_LAYOUT = frozenset({"broadcast_in_dim", "copy", "reshape", "squeeze"})
-# Parameters of operations that do not change with the batch size unless the function does.
-_SIZE_FREE = (
-    "y", "k", "new_dtype", "start_indices", "permutation", "reverse", "padding", "padding_config",
-    "window_dimensions", "window_strides",
-)  # fmt: skip
-_LARGEST_INSPECTED = 2**20  # entries of a captured array that is searched for uniform axes
+LARGEST_INSPECTED = 2**20  # entries of a captured array that is searched for uniform axes
 
 
 def why_inseparable(graph: Graph, parameters: int, size: int) -> str | None:
@@ -71,8 +63,8 @@ def why_inseparable(graph: Graph, parameters: int, size: int) -> str | None:
         parameters: How many of the inputs are parameters.
         size: N, at least 2.
     """
-    states = [Shared() if k < parameters else Samples(0) for k in range(len(graph.inputs))]
-    for state, i in zip(_Proof(graph, size).outputs(states), graph.outputs, strict=True):
+    states = prove(graph, parameters, size).states
+    for state, i in ((states[i], i) for i in graph.outputs):
         rows = (*graph.types[i].shape, 1)[0]
         is_uniform = isinstance(state, Shared) and 0 in state.uniform
         if rows % size or not (is_uniform or state == Samples(0, rows // size)):
@@ -80,17 +72,29 @@ def why_inseparable(graph: Graph, parameters: int, size: int) -> str | None:
     return None
 
 
-class _Proof:
-    """The state of each value in a graph, which lies inside `order` custom derivative rules."""
+def prove(graph: Graph, parameters: int, size: int) -> "Proof":
+    """The states of a graph's values, for arguments as in `why_inseparable`."""
+    proof = Proof(graph, size)
+    proof.outputs([Shared() if k < parameters else Samples(0) for k in range(len(graph.inputs))])
+    return proof
+
+
+class Proof:
+    """The state of each value in a graph, which lies inside `order` custom derivative rules.
+
+    Attributes:
+        inner: The proofs for the bodies of its operations, by the operation and the body's number.
+    """
 
     def __init__(self, graph: Graph, size: int, order: int = 0) -> None:
         self.graph, self.size, self.order = graph, size, order
         self.producers = {i: op for op in graph.ops for i in op.outputs}
         self.states: dict[int, State] = dict.fromkeys(graph.literals, Shared())
+        self.inner: dict[tuple[Op, int], Proof] = {}
 
     def outputs(self, inputs: Sequence[State]) -> list[State]:
         graph, states = self.graph, self.states
-        states |= {i: Shared(_uniform_axes(value)) for i, value in graph.captured.items()}
+        states |= {i: Shared(uniform_axes(value)) for i, value in graph.captured.items()}
         states.update(zip(graph.inputs, inputs, strict=True))
         for op in graph.needed(graph.outputs):
             results = self._step(op, [states[i] for i in op.inputs])
@@ -99,15 +103,17 @@ class _Proof:
             states.update(zip(op.outputs, results, strict=True))
         return [states[i] for i in graph.outputs]
 
-    def _inner(self, body: Any, states: Sequence[State], is_rule: bool = False) -> list[State]:
-        graph = body if isinstance(body, Graph) else flatten(body)
-        return _Proof(graph, self.size, self.order + is_rule).outputs(states)
+    def _inner(self, op: Op, states: Sequence[State], number: int = 0) -> list[State]:
+        known = self.inner.get((op, number))
+        graph = known.graph if known else flatten(list(bodies(op.params))[number])
+        self.inner[op, number] = proof = Proof(graph, self.size, self.order)
+        return proof.outputs(states)
 
     def _step(self, op: Op, states: list[State]) -> State | list[State]:
         if op.has_effects or not op.outputs:
             return Unknown(op.name)
         if op.name in CHECKPOINTS:
-            return self._inner(next(bodies(op.params)), states)
+            return self._inner(op, states)
         if op.name == "gather" and (state := self._own_rows(op)):
             return state
         if unknown := [state for state in states if isinstance(state, Unknown)]:
@@ -115,7 +121,7 @@ class _Proof:
         if op.name in CUSTOM_JVP + CUSTOM_VJP:
             return self._custom(op, states)
         if op.name == "cond" and isinstance(states[0], Shared):
-            branches = [self._inner(body, states[1:]) for body in op.params["branches"]]
+            branches = [self._inner(op, states[1:], k) for k in range(len(op.params["branches"]))]
             return [_join(results, "cond") for results in zip(*branches, strict=True)]
         if op.name == "scan" and "num_carry" in op.params:
             return self._scan(op, states)
@@ -163,7 +169,7 @@ class _Proof:
     def _custom(self, op: Op, states: list[State]) -> State | list[State]:
         """A custom derivative may mix samples where the function does not, so it is read too."""
         types = self.graph.types
-        results = self._inner(next(bodies(op.params)), states)
+        results = self._inner(op, states)
         moving = [states[k] for k in rule_inputs(op, types)]
         # Rules may call each other without end, but camber takes two derivatives at most.
         if self.order == 2 or not any(isinstance(state, Samples) for state in moving):
@@ -175,7 +181,8 @@ class _Proof:
             rule = derivative_rule(op, types)
         except Exception:  # the rule raises again if the function is ever differentiated
             return Unknown("a custom derivative")
-        for found, wanted in zip(self._inner(rule, states + vectors, True), expected, strict=True):
+        derived = Proof(rule, self.size, self.order + 1).outputs(states + vectors)
+        for found, wanted in zip(derived, expected, strict=True):
             if isinstance(wanted, Samples) and _join([found, wanted], "") != wanted:
                 return Unknown("a custom derivative")
         return results
@@ -187,9 +194,9 @@ class _Proof:
             # A loop over the samples themselves, such as `lax.map`, must carry nothing over.
             alone = not carry and all(isinstance(state, Shared) for state in constants)
             return Samples(0) if alone and set(steps) == {Samples(0)} else Unknown("scan")
-        body, steps = flatten(op.params["jaxpr"]), [_shift(state, -1) for state in steps]
+        steps = [_shift(state, -1) for state in steps]
         while True:
-            results = self._inner(body, constants + carry + steps)
+            results = self._inner(op, constants + carry + steps)
             joined = [_join(pair, "scan") for pair in zip(carry, results, strict=False)]
             if joined == carry:
                 return carry + [_shift(state, 1) for state in results[count:]]
@@ -221,72 +228,14 @@ class _Proof:
         return Samples(min(set(range(rank)) - set(numbers.offset_dims)), operand.repeat)
 
 
-def arithmetic(graph: Graph, parameters: int, size: int) -> Hashable:
-    """A summary of what is computed for one sample, to compare traces at two batch sizes.
-
-    Python code can read the batch size, to divide by it or to branch on it, and a trace shows only
-    the outcome. The summary covers the operations, their constants and the entries per sample. It
-    leaves out reshapes, which JAX omits or adds for axes of length 1.
-    """
-    labels = [(f"input {k}", k >= parameters) for k in range(len(graph.inputs))]
-    return _summarise(graph, labels, size)
-
-
-def _summarise(graph: Graph, inputs: list[Any], size: int) -> tuple[Any, ...]:
-    """For each output, a hash of how it is computed, and whether it depends on the samples."""
-    labels = {i: (_label(x), False) for i, x in (graph.literals | graph.captured).items()}
-    labels.update(zip(graph.inputs, inputs, strict=True))
-    ops = graph.needed(graph.outputs)
-    tables = {op.inputs[1] for op in ops if op.name == "gather"}
-    for op in ops:
-        given = [labels[i] for i in op.inputs]
-        types = [graph.types[i] for i in op.outputs]
-        is_cast = op.name == "convert_element_type"
-        if op.name in _LAYOUT or (is_cast and types[0].dtype == graph.types[op.inputs[0]].dtype):
-            labels[op.outputs[0]] = given[0]
-            continue
-        if op.name in CHECKPOINTS:
-            results = _summarise(flatten(next(bodies(op.params))), given, size)
-            labels.update(zip(op.outputs, results, strict=True))
-            continue
-        if op.name == "concatenate" and op.outputs[0] in tables:
-            given = [label for label in given if label[1]]  # without the column of row numbers
-        varies = any(label[1] for label in given)
-        inner = [flatten(body) for body in bodies(op.params)]
-        details = [_summarise(g, [(k, False) for k in range(len(g.inputs))], size) for g in inner]
-        details += [(k, parameter(op.params[k])) for k in _SIZE_FREE if k in op.params]
-        entries = [getattr(kind, "size", 0) / size for kind in types if varies and not inner]
-        if op.name in REDUCTIONS or op.name == "dot_general":  # ones(N).sum() is the batch size
-            summed = op.params["axes"] if "axes" in op.params else _contracted(op)
-            details.append((math.prod(graph.types[op.inputs[0]].shape[a] for a in summed),))
-        summary = hash((op.name, *given, *details, *entries))
-        labels.update((i, ((summary, k), varies)) for k, i in enumerate(op.outputs))
-    return tuple(labels[i] for i in graph.outputs)
-
-
-def _contracted(op: Op) -> Sequence[int]:
-    return op.params["dimension_numbers"][0][0]
-
-
-def _label(value: Any) -> Hashable:
-    """Identifies a constant, whatever the lengths of its uniform axes."""
-    if isinstance(value, jax.Array) and value.size > _LARGEST_INSPECTED:
-        return id(value)  # such as frozen weights, which both traces read from the same array
-    if isinstance(value, jax.Array):
-        return content(value)
-    uniform = _uniform_axes(value)
-    array = np.asarray(value)
-    return content(array[tuple(0 if a in uniform else slice(None) for a in range(array.ndim))])
-
-
 def _is_constant(value: int, graph: Graph) -> bool:
     used = {value}.union(*(op.inputs for op in graph.needed([value])))
     return used.isdisjoint(graph.inputs)
 
 
-def _uniform_axes(value: Any) -> frozenset[int]:
+def uniform_axes(value: Any) -> frozenset[int]:
     """The axes along which a small NumPy array, such as `np.zeros((N, D))`, does not vary."""
-    if isinstance(value, jax.Array) or not 0 < np.size(value) <= _LARGEST_INSPECTED:
+    if isinstance(value, jax.Array) or not 0 < np.size(value) <= LARGEST_INSPECTED:
         return frozenset()
     array = np.asarray(value)
     return frozenset(axis for axis in range(array.ndim) if (array == array.take([0], axis)).all())
