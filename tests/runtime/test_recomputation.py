@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import gc
+from functools import partial
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import camber
 from benchmarks.measuring import peak_bytes
 from camber.autograd.replacements import chunks
+from tests import zoo
 
 LOSS = nn.CrossEntropyLoss()
 TINY = 2000  # A budget in which every block is recomputed.
@@ -165,6 +167,23 @@ def test_the_hessian_of_checkpointed_blocks_is_autograds(kind):
     expected = flat(torch.autograd.grad(flat(first) @ vector, leaves, materialize_grads=True))
     model.reentrant = False
     assert_same([camber.Hessian(camber.Objective(model, LOSS, (x, y))) @ vector], [expected])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", zoo.PROBLEMS)
+def test_the_zoo_in_recomputed_blocks_and_a_tiny_budget(name):
+    problem, plain = zoo.make(name), zoo.make(name)
+    problem.model.forward = partial(checkpoint, problem.model.forward, use_reentrant=False)
+    objective, each = problem.objective(memory=3000), plain.sample_gradients
+    vector, bound = torch.randn_like(each[0]), float(each.norm(dim=1).median())
+    assert_same([camber.Hessian(objective) @ vector], [plain.hessian_times(vector)], 1e-6)
+    quantity = camber.ClippedGradient(bound)
+    clipped, expected = (
+        camber.collect(x, quantity).values() for x in (objective, plain.objective())
+    )
+    assert_same(
+        [camber.GGN(objective) @ vector, flat(clipped)], [plain.ggn @ vector, flat(expected)], 1e-9
+    )
 
 
 def test_batch_norm_keeps_its_statistics_when_recomputed():

@@ -146,7 +146,7 @@ def _reader(field: str) -> str:
     return "saved_tensors" if field == "_saved_tensors" else field
 
 
-def run_node(node: Node, *cotangents: Tensor) -> tuple[Any, ...]:
+def run_node(node: Node, *cotangents: Tensor | None) -> tuple[Any, ...]:
     """The gradients at the node's inputs, not yet summed over the axes that were broadcast."""
     results = node.apply(*cotangents) if python_function(node) else node(*cotangents)
     results = results if isinstance(results, tuple) else (results,)
@@ -165,8 +165,10 @@ def step_back(
     """Each input's edge with its gradient, as autograd's engine hands it on. It runs no hooks."""
     edges = node.next_functions
     if python_function(node):
+        # PyTorch hides whether a function wants zeros, and shows an output of `None` as a scalar.
         forms = zip(cotangents, outputs(node), strict=True)
-        results = run_node(node, *(zeros_for(form) if x is None else x for x, form in forms))
+        filled = (zeros_for(form) if x is None else x for x, form in forms)
+        results = run_node(node, *(cotangents if hasattr(node, "takes_none") else filled))
         results = tuple(
             x for x, needs in zip(results, node.needs_input_grad, strict=False) if needs
         )

@@ -101,7 +101,7 @@ class BilinearAdjoint(torch.autograd.Function):
     ) -> Gradients:
         ctx.save_for_backward(g if any(ctx.needs_input_grad[1:3]) else None, x, w)
         ctx.set_materialize_grads(False)
-        ctx.map = map
+        ctx.map, ctx.takes_none = map, True  # See `graph.step_back`.
         return _only(map.backward(g, x, w, wanted, linear=False), wanted)
 
     @staticmethod

@@ -110,6 +110,7 @@ class GeneralLoss(BlockLoss):
     def _value_at(self, output: Tensor) -> Tensor:
         return self.evaluate(*self.arguments_at(output))[0]
 
+    @torch.enable_grad()  # Reducers call it under `no_grad`, where the product would be a constant.
     def _gradients(
         self, value: Tensor, leaves: list[Tensor], *, create_graph: bool = False
     ) -> list[Tensor]:
