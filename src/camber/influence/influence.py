@@ -10,6 +10,7 @@ from array_api_compat import array_namespace
 
 from camber.base.errors import InvalidArgument, require_choice, require_count
 from camber.base.float32 import in_full_float32
+from camber.base.frameworks import is_for_jax
 from camber.base.quantities import EKFAC, Quantity
 from camber.influence.directions import Queries, take
 from camber.influence.index import Index, build_index
@@ -34,7 +35,7 @@ class Influence:
     gets the scores of all ranks' samples.
 
     Args:
-        train: The training objective. Its `params` are those that count.
+        train: The training objective, in PyTorch or JAX. Its `params` are those that count.
         curvature: A Kronecker quantity, `DiagGGN()` or `DiagHessian()`, which is collected now; the
             result of one; an operator such as `GGN(train)`, for exact solves; or `None`, for plain
             inner products, on which `damping` has no effect.
@@ -58,7 +59,7 @@ class Influence:
         preconditioner: Any = None,
         tol: float | None = None,
     ) -> None:
-        self._train = source_of(train)
+        self._train, self._objective = source_of(train), train
         self._quantity = curvature if isinstance(curvature, Quantity) else None
         self._is_damping_relative = damping is None
         self.curvature = resolve(curvature, self._train)
@@ -132,6 +133,7 @@ class Influence:
         """Makes a pass over the training data for each group of queries."""
         require_count("rank", rank, optional=True)
         train, groups = self._train, []
+        is_for_jax("Influence", self._objective, queries)
         train.require_unchanged()
         asked = Queries(train.queries(queries), self._inverse, train.memory, rank)
         for directions in asked:

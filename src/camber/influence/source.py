@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from camber.base.frameworks import is_for_jax
 from camber.base.quantities import Quantity
 from camber.linalg.layout import Array, Layout
 
@@ -116,14 +117,22 @@ class Source(Protocol):
 
 
 def source_of(objective: Any) -> Source:
-    """The source of a training objective."""
-    from camber.influence.pytorch.sharded import torch_source  # Late, as it imports PyTorch.
+    """The source of a training objective. The imports are late, as each loads its framework."""
+    if is_for_jax("Influence", objective):
+        from camber.influence.jax.source import JaxSource
+
+        return JaxSource(objective)
+    from camber.influence.pytorch.sharded import torch_source
 
     return torch_source(objective)
 
 
 def source_of_queries(objective: Any, shapes: Mapping[str, tuple[int, ...]]) -> Source:
     """The source of queries for these parameters, where there is no training objective."""
+    if is_for_jax("An index", objective):
+        from camber.influence.jax.source import JaxSource
+
+        return JaxSource.of_queries(objective, Layout(shapes))
     from camber.influence.pytorch.source import TorchSource
 
     return TorchSource.of_queries(objective, Layout(shapes))

@@ -1,6 +1,6 @@
 """Arrays on a mesh. Whatever the types of its axes, the compiler partitions camber's kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -8,6 +8,7 @@ import jax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from camber.jax.trees import PyTree, is_traced
+from camber.linalg.kronecker import KroneckerOperator
 
 
 def _explicit_mesh(tree: PyTree) -> Any:
@@ -56,6 +57,21 @@ def device_of(tree: PyTree) -> Any:
         if isinstance(array.sharding, NamedSharding):
             return NamedSharding(array.sharding.mesh, PartitionSpec())
     return min(arrays[0].devices(), key=lambda device: device.id) if arrays else None
+
+
+def replicated(value: Any, device: Any) -> Any:
+    """An array, a list or a dict of them, or a Kronecker operator, whole on each device of a mesh.
+
+    Code that knows nothing of shardings can then reshape and join it. Anything else is kept.
+    """
+    if not isinstance(device, NamedSharding):
+        return value
+    if isinstance(value, Mapping):  # As a pytree, it would be sorted.
+        return {name: replicated(own, device) for name, own in value.items()}
+    is_ours = isinstance(value, jax.Array | list | KroneckerOperator) and all(
+        isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)
+    )
+    return jax.device_put(value, device) if is_ours else value
 
 
 def sharded_like(array: jax.Array, parameter: jax.Array) -> jax.Array:

@@ -243,10 +243,14 @@ class Functions:
         other._scale = scale
         return other
 
-    def uses_parameters(self) -> bool:
-        """Whether the losses of any batch that was traced may have a gradient."""
-        graphs = (traced.graph for traced in self._traces.values())
-        return any(g.outputs[0] in g.differentiable_in(g.inputs[: self._count]) for g in graphs)
+    def uses_parameters(self, in_output: bool = False) -> bool:
+        """Whether the losses, or else the output, of any traced batch may have a gradient."""
+        return any(
+            not graph.differentiable_in(graph.inputs[: self._count]).isdisjoint(
+                model.program.outputs if in_output else graph.outputs
+            )
+            for graph, model in self._traces.values()
+        )
 
     def largest_output(self) -> int:
         """The most entries that `apply` returns for a batch that was traced."""

@@ -32,7 +32,8 @@ class Objective:
 
     Args:
         apply: `(params, inputs) -> output`, a pure function of a whole batch.
-        loss: `(output, targets) -> (N,)`, one value per sample.
+        loss: `(output, targets) -> (N,)`, one value per sample. With `None`, the objective serves
+            only what reads the output: `Jacobian`, `ntk` and a posterior's `predict`.
         params: A pytree of real floating-point arrays.
         data: One batch or an iterable of batches. A batch is a pair `(inputs, targets)` of pytrees
             with the samples on axis 0, or a mapping or an array, which serves as both.
@@ -57,7 +58,7 @@ class Objective:
     def __init__(
         self,
         apply: Callable[..., Any],
-        loss: Callable[[Any, Any], jax.Array],
+        loss: Callable[[Any, Any], jax.Array] | None,
         params: PyTree,
         data: Any,
         *,
@@ -73,12 +74,13 @@ class Objective:
     ) -> None:
         given = {"apply": apply, "loss": loss, "weight": weight, "penalty": penalty}
         for name, function in given.items():
-            if not callable(function) and (function is not None or name in ("apply", "loss")):
+            if not callable(function) and (function is not None or name == "apply"):
                 raise InvalidArgument(
                     f"{name} must be a function, not a {type(function).__name__}."
                 )
         if memory is not None and not (isinstance(memory, Real) and 1 <= memory < float("inf")):
             raise InvalidArgument(f"memory must be a positive number of bytes, not {memory!r}.")
+        loss = _no_loss if loss is None else loss
         require_choice("reduction", reduction, ("mean", "sum"))
         if weight is not None and reduction == "sum":
             raise InvalidArgument('weight sets what a mean divides by. It needs reduction="mean".')
@@ -139,14 +141,20 @@ class Objective:
         return f"<Objective: {samples:,} samples, {size:,} parameters>"
 
 
-def passes_of(objective: Objective) -> Passes:
-    """The objective's passes, once its losses are known to be finite."""
+def _no_loss(output: Any, targets: Any) -> jax.Array:
+    return jnp.zeros(len(jax.tree.leaves(targets)[0]))
+
+
+def passes_of(objective: Objective, *, reads_loss: bool = True) -> Passes:
+    """The objective's passes, once its losses are known to be finite if they are to be read."""
     if not isinstance(objective, Objective):
         kind = type(objective)
         raise InvalidArgument(
             f"Expected a camber.jax.Objective, not a {kind.__module__}.{kind.__name__}."
         )
-    if not is_under_jit():
+    if reads_loss and objective._passes.functions.loss is _no_loss:
+        raise InvalidArgument("This needs a loss, and the objective was built with loss=None.")
+    if reads_loss and not is_under_jit():
         _ = objective._passes.losses
     return objective._passes
 
@@ -156,6 +164,14 @@ def variant(objective: Objective, params: PyTree, data: Any, **changes: Any) -> 
     functions = objective._passes.functions
     options = {"loss": functions.loss, **objective._options, **changes}
     return Objective(functions.apply, params=params, data=data, **options)
+
+
+def on_inputs(objective: Objective) -> Callable[..., Objective]:
+    """Makes an objective without a loss for one batch, on the same model. It holds no data."""
+    passes = objective._passes
+    options = {**objective._options, "weight": None, "single_batch": True, "seed": passes.key}
+    params = jax.tree.unflatten(passes.structure, passes.params)
+    return partial(Objective, passes.functions.apply, None, params, **options)
 
 
 def _counts(weight: Callable[[Any], jax.Array], batch: Batch, dtype: Any) -> jax.Array:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 
-from camber.base.errors import CamberError, InvalidArgument
+from camber.base.errors import CamberError
 from camber.base.float32 import in_full_float32
 from camber.base.memory import require_fit
 from camber.jax.model import Batch, Model
@@ -15,12 +15,12 @@ from camber.jax.per_sample.capture import Capture
 from camber.jax.per_sample.columns import unit_columns
 from camber.jax.per_sample.factored import Gradients
 from camber.jax.per_sample.pairs import pairwise
-from camber.jax.trees import Leaves, is_traced
+from camber.jax.trees import Leaves
 
 
 def by_output(objective: Objective) -> Passes:
     """The objective's passes, without the mean over samples."""
-    return replace(passes_of(objective), reads_output=True, divisor=1)
+    return replace(passes_of(objective, reads_loss=False), reads_output=True, divisor=1)
 
 
 def outputs_per_sample(passes: Passes, batch: Batch) -> int:
@@ -37,26 +37,6 @@ def outputs_per_sample(passes: Passes, batch: Batch) -> int:
     return program.output_size // batch.size
 
 
-def require_like_outputs(what: str, sides: list[Passes]) -> int:
-    """The number of outputs that every sample has. The samples must not affect each other."""
-    widths = {outputs_per_sample(passes, batch) for passes in sides for _, batch in passes.data}
-    if len(widths) > 1:
-        raise CamberError(
-            f"{what} needs the same number of outputs for all samples, but they have "
-            f"{sorted(widths)}. Pad the batches to one length."
-        )
-    for passes in sides:
-        passes.require_independent(what)
-    return widths.pop()
-
-
-def require_same_parameters(a: Passes, b: Passes) -> None:
-    pairs = zip(a.params, b.params, strict=False)
-    same = (jnp.array_equal(x, y) for x, y in pairs if x is not y)
-    if a.layout != b.layout or not all(is_traced(own) or own for own in same):
-        raise InvalidArgument("The two objectives must have the same parameters.")
-
-
 def _jacobians(model: Model, params: Leaves, batch: Batch) -> Gradients:
     capture = Capture(model, params, batch, "own output")
     columns = unit_columns(capture.output)
@@ -64,11 +44,20 @@ def _jacobians(model: Model, params: Leaves, batch: Batch) -> Gradients:
 
 
 @in_full_float32
-def ntk(a: Objective, b: Objective | None, outputs: str) -> jax.Array:
-    """`camber.ntk` for JAX objectives."""
-    sides = [by_output(a)] if b is None or b is a else [by_output(a), by_output(b)]
-    require_same_parameters(sides[0], sides[-1])
-    width = require_like_outputs("ntk", sides)
+def ntk(objectives: list[Objective], outputs: str) -> jax.Array:
+    """`camber.ntk` for one objective or two."""
+    sides = list(map(by_output, objectives))
+    sides[0].require_same_model(sides[-1])
+    widths = {outputs_per_sample(passes, batch) for passes in sides for _, batch in passes.data}
+    if len(widths) > 1 and outputs != "full":
+        raise CamberError(
+            f"outputs={outputs!r} needs the same number of outputs for all samples, but they have "
+            f'{sorted(widths)}. Pad the batches to one length, or use outputs="full".'
+        )
+    for passes in sides:
+        passes.require_independent("ntk")
+        passes.require_parameters()
+    width = max(widths)
     entries = {"full": width**2, "diagonal": width, "trace": 1}[outputs]
     size = 2 * sides[0].data.samples * sides[-1].data.samples * entries * sides[0].dtype.itemsize
     require_fit(

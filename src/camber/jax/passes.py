@@ -13,19 +13,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from camber.base.errors import CamberError, warn
+from camber.base.errors import CamberError, InvalidArgument, warn
 from camber.base.float32 import in_full_float32
 from camber.base.memory import require_fit
 from camber.base.progress import progress_bar
+from camber.jax import probes
 from camber.jax.data import Data
 from camber.jax.meshes import automatically
 from camber.jax.model import Batch, Functions, Model
 from camber.jax.per_sample.columns import verdicts
-from camber.jax.products import transposed
 from camber.jax.tracing.graph import footprint
 from camber.jax.trees import (
     Leaves,
     PyTree,
+    checksum,
     is_real,
     is_traced,
     is_under_jit,
@@ -82,32 +83,6 @@ def divide(tree: PyTree, divisor: float) -> PyTree:
 def joined(parts: list[PyTree], axis: int = 0) -> PyTree:
     """The results of the micro-batches, one after the other."""
     return jax.tree.map(lambda *own: jnp.concatenate(own, axis) if own[1:] else own[0], *parts)
-
-
-def _generic_like(leaves: Leaves) -> Leaves:
-    """Arrays without a pattern. A sine of large steps compiles much faster than a generator."""
-    return [
-        jnp.sin(12.9898 * jnp.arange(x.size) + i + 1).reshape(x.shape).astype(x.dtype)
-        for i, x in enumerate(leaves)
-    ]
-
-
-def _is_curved(model: Model, params: Leaves, batch: Batch) -> jax.Array:
-    output, _, loss_hessian = model.split(params, batch)
-    return loss_hessian(*_generic_like([output])).any()
-
-
-def _losses_and_slopes(model: Model, params: Leaves, batch: Batch) -> jax.Array:
-    """(2, N): the losses, and their derivatives along one direction in the parameters.
-
-    The derivatives reveal what the losses hide behind a layer that was initialised to zero.
-    """
-    losses, vjp = jax.vjp(lambda point: model.losses(point, batch), params)
-    jvp = transposed(lambda cotangent: vjp(cotangent)[0], losses)
-    return jnp.stack([losses, jvp(_generic_like(params))])
-
-
-_probe = jax.jit(partial(automatically, _losses_and_slopes))
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,10 +152,33 @@ class Passes:
         """Why `size` of the batch's samples may not be run alone, if so."""
         return self.functions.obstacle(batch, size, self.reads_output)
 
-    def require_parameters(self) -> None:
-        if not any(part and part.uses_parameters() for part in (self.functions, self.penalty)):
+    @cached_property
+    def checksum(self) -> int:
+        """Of the parameters and the state."""
+        return checksum((self.params, self.functions.state))
+
+    def require_same_model(self, other: "Passes") -> None:
+        """Refuses other parameters or another state. Under `jit`, only shapes can be compared."""
+        held = [(own.params, own.functions.state) for own in (self, other)]
+        is_comparable = self is not other and not is_traced(held)
+        with jax.ensure_compile_time_eval():
+            is_same = not is_comparable or self.checksum == other.checksum
+        if self.layout != other.layout or not is_same:
+            raise InvalidArgument("The two objectives must have the same `params` and `state`.")
+
+    def require_values(self, what: str) -> None:
+        if is_under_jit() or is_traced((self.params, self.functions.state)):
             raise CamberError(
-                "The loss depends on none of the parameters, so all its derivatives are zero. "
+                f"{what} cannot run under jax.jit, jax.grad or jax.vmap, as its steps depend on "
+                "the values. Call it outside: its passes are compiled in any case."
+            )
+
+    def require_parameters(self) -> None:
+        parts = (self.functions,) if self.reads_output else (self.functions, self.penalty)
+        if not any(part and part.uses_parameters(self.reads_output) for part in parts):
+            what = "output" if self.reads_output else "loss"
+            raise CamberError(
+                f"The {what} depends on none of the parameters, so all its derivatives are zero. "
                 "apply must use its first argument, not a copy of the parameters that it closes "
                 "over, and not only under stop_gradient."
             )
@@ -196,7 +194,8 @@ class Passes:
         for index, batch in self.data:
             if not (obstacle := self.obstacle(batch)):
                 continue
-            run = partial(_probe, self.functions.model(batch), self.params)
+            read = probes.outputs_and_slopes if self.reads_output else probes.losses_and_slopes
+            run = partial(probes.probe, read, self.functions.model(batch), self.params)
             self.functions.model(batch).program.require_unchanged()
             if is_traced(found := run(batch)):
                 raise CamberError(
@@ -221,10 +220,17 @@ class Passes:
         for index, batch in self.data:
             yield replace(self, data=self.data.only(index, batch), divisor=self.divisor / count)
 
+    def apart(self) -> Iterator[tuple[Batch, "Passes"]]:
+        """One pass, in which each batch comes with the passes over it alone."""
+        with progress_bar(self.progress, "camber", self.data.samples, "sample") as bar:
+            for index, batch in self.data:
+                yield batch, replace(self, data=self.data.only(index, batch), progress=False)
+                bar.update(batch.size)
+
     def warn_if_linear(self) -> None:
         """A linear loss has a zero GGN, which is rarely what was meant."""
         if "is curved" not in self._known and not is_under_jit():
-            each = (own for _, own in self.each(_is_curved))
+            each = (own for _, own in self.each(probes.is_curved))
             self._known["is curved"] = any(is_traced(own) or own for own in each)
         if not self._known.get("is curved", True):
             warn(

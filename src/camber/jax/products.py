@@ -77,7 +77,7 @@ def _by_column(function: Linear, vectors: jax.Array) -> jax.Array:
     return jax.vmap(function)(vectors.T).T
 
 
-def _output_rows(model: Model, params: Leaves, batch: Batch) -> tuple[jax.Array, Linear]:
+def output_rows(model: Model, params: Leaves, batch: Batch) -> tuple[jax.Array, Linear]:
     """The (N, C) output, with each sample's entries of all its arrays side by side, and its vjp."""
 
     def rows(point: Leaves) -> jax.Array:
@@ -89,7 +89,7 @@ def _output_rows(model: Model, params: Leaves, batch: Batch) -> tuple[jax.Array,
 
 def jacobian(model: Model, params: Leaves, batch: Batch, vectors: jax.Array) -> jax.Array:
     """The (N · C, k) product with (P, k) vectors."""
-    output, vjp = _output_rows(model, params, batch)
+    output, vjp = output_rows(model, params, batch)
     jvp = transposed(vjp, output)
     return _by_column(lambda vector: jvp(unravel(vector, params)).ravel(), vectors)
 
@@ -98,6 +98,6 @@ def transposed_jacobian(
     model: Model, params: Leaves, batch: Batch, vectors: jax.Array, starts: jax.Array
 ) -> jax.Array:
     """The (P, k) product with this batch's rows of `vectors`. Each sample's begin at `starts`."""
-    output, vjp = _output_rows(model, params, batch)
+    output, vjp = output_rows(model, params, batch)
     own = jax.lax.dynamic_slice_in_dim(vectors, starts[batch.positions[0]], output.size)
     return _by_column(lambda vector: ravel(widen(vjp(vector.reshape(output.shape)))), own)

@@ -86,8 +86,9 @@ def unravel(vector: jax.Array, like: Sequence[jax.Array]) -> Leaves:
 
 
 def checksum(tree: PyTree, start: int = 0) -> int:
-    """Of the bits of a tree's arrays."""
-    for array in jax.tree.leaves(tree):
+    """Of the bits of a tree's arrays and numbers."""
+    for leaf in jax.tree.leaves(tree):
+        array = np.asarray(leaf) if isinstance(leaf, int | float | np.generic) else leaf
         if isinstance(array, jax.Array | np.ndarray):
             is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
             content = np.asarray(jax.random.key_data(array) if is_key else array)

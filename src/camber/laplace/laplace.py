@@ -1,33 +1,39 @@
 """A Gaussian posterior over the parameters of a trained model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
-from functools import partial
+from functools import partial, wraps
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast
 
-from array_api_compat import array_namespace
+from array_api_compat import array_namespace, is_jax_array
 
 from camber.base.errors import CamberError, InvalidArgument, require_count, warn_of_changes
-from camber.base.float32 import at_full_precision
+from camber.base.float32 import at_full_precision, full_float32
+from camber.base.frameworks import is_for_jax, is_jax_objective
 from camber.base.quantities import KFLR, DiagGGN, KroneckerQuantity
 from camber.laplace.evidence import Evidence
-from camber.laplace.likelihood import GAUSSIAN, Fit, Likelihood
+from camber.laplace.front import Front, front_for
+from camber.laplace.likelihood import DISTRIBUTION, GAUSSIAN, Fit, Likelihood
 from camber.laplace.prediction import Prediction
-from camber.laplace.pytorch import fitting, inputs
-from camber.laplace.pytorch.predictor import Predictor
-from camber.laplace.pytorch.reading import probe
 from camber.laplace.structures import structure_of
 from camber.laplace.tuning import best_multiple
 from camber.linalg.derivatives import Scalar, constant, scalar
 from camber.linalg.layout import Array, Layout
-from camber.linalg.saving import map_arrays
-from camber.objective.objective import Objective, variant
-from camber.objective.sums import Summable
-from camber.runtime.plan import Plan
-from camber.runtime.settings import settings_of
 
 Precision = Scalar | Mapping[str, Scalar]
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _on_model(method: Method) -> Method:
+    """Runs it in full float32 and outside inference mode, whose tensors could not be kept."""
+
+    @wraps(method)
+    def wrapper(self: "Laplace", *args: Any, **kwargs: Any) -> Any:
+        with full_float32(), self._front.running():
+            return method(self, *args, **kwargs)
+
+    return cast(Method, wrapper)
 
 
 class Laplace:
@@ -38,9 +44,9 @@ class Laplace:
     posterior reads the training data, and nothing else does. `camber.save` stores it.
 
     Args:
-        train: Its loss sets the likelihood: a cross-entropy, a binary cross-entropy, a squared
-            error, or for an output that is a distribution, its negative `log_prob` or `FisherLoss`.
-            Its `params` give a posterior over a last layer or an adapter.
+        train: A PyTorch or JAX objective. Its loss sets the likelihood: a cross-entropy, a binary
+            cross-entropy, a squared error, or for an output of `torch.distributions`, its negative
+            `log_prob` or `FisherLoss`. Its `params` may be just a last layer or an adapter.
         curvature: A Kronecker quantity, `DiagGGN()`, `"full"`, or a number of top eigenpairs.
         prior_precision: D, as a number or a dict with one for each parameter.
         noise: σ, the standard deviation of a Gaussian likelihood.
@@ -51,10 +57,9 @@ class Laplace:
         mean: θ, by name.
     """
 
-    @fitting.on_model
     def __init__(
         self,
-        train: Objective,
+        train: Any,
         curvature: KroneckerQuantity | DiagGGN | str | int = KFLR(),  # noqa: B008 (it is frozen)
         prior_precision: Precision = 1.0,
         noise: Scalar = 1.0,
@@ -62,14 +67,33 @@ class Laplace:
     ) -> None:
         _require_curvature(curvature)
         self.prior_precision, self.noise, self.temperature = prior_precision, noise, temperature
-        self.mean = fitting.values_of(train)
-        self._likelihood = probe(train).likelihood
-        self._settings()
-        found, self._fit = fitting.fit(train, self._likelihood, curvature)
-        self._predictor = Predictor(structure_of(found, self._layout), self._likelihood)
-        self._signature = fitting.signature(train.model)
-        self._attributes = settings_of(train.model)
-        self._train: Objective | None = variant(train, data=None)
+        front = front_for(is_jax=is_for_jax("Laplace", train))
+        with full_float32(), front.running():
+            self.mean = front.values_of(train)
+            self._likelihood, reading = front.read(train)
+            self._settings()
+            is_empirical = isinstance(curvature, KroneckerQuantity) and curvature.empirical
+            if is_empirical and self.likelihood in (GAUSSIAN, DISTRIBUTION):
+                raise InvalidArgument(
+                    "The empirical Fisher is not on the scale of this likelihood's curvature. Use "
+                    "KFAC(), which takes one backward pass too."
+                )
+            found, self._fit = front.fit(train, reading, curvature)
+            self._hold(found)
+            self._signature, self._template = front.signature(train), front.template(train)
+            self._attributes = front.settings(train)
+
+    @property
+    def _is_jax(self) -> bool:
+        return is_jax_array(next(iter(self.mean.values())))
+
+    @property
+    def _front(self) -> Front:
+        return front_for(is_jax=self._is_jax)
+
+    def _hold(self, curvature: Any) -> None:
+        structure = structure_of(curvature, self._layout)
+        self._predictor = self._front.predictor(structure, self._likelihood)
 
     @property
     def likelihood(self) -> str:
@@ -139,10 +163,10 @@ class Laplace:
         self._require_groups(settings[0])
         return self._evidence().value(*settings)
 
-    @fitting.on_model
+    @_on_model
     def tune(
         self,
-        validation: Objective | None = None,
+        validation: Any = None,
         per_parameter: bool = False,
         *,
         noise: bool = True,
@@ -187,7 +211,7 @@ class Laplace:
         self.noise = sigma
         return self
 
-    @fitting.on_model
+    @_on_model
     def predict(
         self, x: Any, covariance: bool = False, *, outputs: Any = None, draws: int | None = None
     ) -> Prediction:
@@ -197,8 +221,9 @@ class Laplace:
         take over two minutes, it warns at the start.
 
         Args:
-            x: The model's input (a tensor, a tuple of arguments or a dict of keywords), or an
-                objective. Samples follow their positions in its data set, also if that is shuffled.
+            x: The model's input (a tensor, a tuple of arguments or a dict of keywords; in JAX, what
+                `apply` takes), or an objective. Samples follow their positions in its data set,
+                also if that is shuffled.
             covariance: Also give the covariances between each sample's outputs.
             outputs: Only these: a list or a slice of the classes, or else of the last axis. A tuple
                 indexes each axis after the samples', so `(-1, [3, 7])` is two tokens at the last
@@ -207,12 +232,12 @@ class Laplace:
                 does not grow with the outputs. The relative error is √(2 / draws).
         """
         require_count("draws", draws, optional=True)
-        if not isinstance(x, Summable):
-            if self._train is None:
+        if not (is_jax_objective(x) or self._front.is_objective(x)):
+            if self._template is None:
                 raise InvalidArgument(
                     "A loaded posterior has no model. Call .attach(model), or pass an Objective."
                 )
-            x = inputs.of_model_input(self._train, self._likelihood, x)
+            x = self._front.on_input(self._template, self._likelihood, x)
         objective, options = self._checked(x), {"outputs": outputs, "draws": draws}
         found = self._predictor.predict(
             objective, *self._dampings(), covariance=covariance, **options
@@ -232,29 +257,28 @@ class Laplace:
 
         Args:
             model: The model, or an objective on it, whose settings such as `memory` then serve.
+                In JAX it is an objective.
         """
-        objective = (
-            model
-            if isinstance(model, Objective)
-            else Objective(model, data=[], params=list(self.mean))
-        )
-        self._train = variant(self._checked(objective), data=None)
+        objective = model if is_jax_objective(model) else self._front.of_model(model, self._layout)
+        self._template = self._front.template(self._checked(objective))
         return self
 
-    def _checked(self, objective: Any) -> Objective:
+    def _checked(self, objective: Any) -> Any:
         """The objective with the posterior's parameters, if its model is the fitted one."""
-        device = Plan.of(objective, "Laplace").like.device
-        if fitting.signature(objective.model) != self._signature:
+        front, structure = self._front, self._predictor.structure
+        if is_jax_objective(objective) and not self._is_jax:
+            raise InvalidArgument("This posterior is of a PyTorch model, and the objective JAX's.")
+        if front.signature(objective) != self._signature:
             raise CamberError(
                 "The model differs from the one that this posterior was fitted to, in a parameter, "
                 "a buffer, a module or its settings. Restore it, or fit a new posterior."
             )
-        warn_of_changes(self._attributes, settings_of(objective.model), "the posterior was fitted")
-        if device != self._predictor.structure.device:
-            held = self.mean, self._predictor.structure.curvature
-            self.mean, curvature = map_arrays(held, lambda array: array.to(device))
-            self._predictor = Predictor(structure_of(curvature, self._layout), self._likelihood)
-        return variant(objective, layout=self._layout)
+        warn_of_changes(self._attributes, front.settings(objective), "the posterior was fitted")
+        held = self.mean, structure.curvature
+        if (moved := front.beside(objective, structure, held)) is not held:
+            self.mean = moved[0]
+            self._hold(moved[1])
+        return front.restricted(objective, self._layout)
 
     def fields(self) -> dict[str, Any]:
         """What a file holds of it."""
@@ -275,12 +299,12 @@ class Laplace:
     @classmethod
     def from_fields(cls, **fields: Any) -> Self:
         own = object.__new__(cls)
-        own.mean, own._signature, own._train = fields["mean"], fields["signature"], None
+        own.mean, own._signature, own._template = fields["mean"], fields["signature"], None
         own._attributes = fields.get("attributes", {})
         own.prior_precision, own.noise = fields["prior_precision"], fields["noise"]
         own.temperature, own._fit = fields["temperature"], Fit(**fields["fit"])
         own._likelihood = Likelihood(**fields["likelihood"])
-        own._predictor = Predictor(structure_of(fields["curvature"], own._layout), own._likelihood)
+        own._hold(fields["curvature"])
         return own
 
     def __repr__(self) -> str:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from camber.base.errors import InvalidArgument
+
 SOFTMAX, BERNOULLI, GAUSSIAN, DISTRIBUTION = "softmax", "bernoulli", "gaussian", "distribution"
 
 
@@ -22,6 +24,14 @@ class Likelihood:
     axis: int | None = -1
     model_axis: int | None = -1
     has_link: bool = False
+
+
+def matching(found: Likelihood, trained: Likelihood) -> Likelihood:
+    if found.kind != trained.kind:
+        raise InvalidArgument(
+            f"The posterior has a {trained.kind} likelihood, and this objective a {found.kind} one."
+        )
+    return found
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,23 @@
 """The curvature C of a posterior, and what is needed of C + D for a diagonal D."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from array_api_compat import array_namespace, device
 
-from camber.linalg.arrays import convert, itemsize, to_numpy
+from camber.base.errors import warn
+from camber.base.float32 import at_full_precision
+from camber.base.memory import require_fit
+from camber.linalg.algorithms.eigen import eigh
+from camber.linalg.arrays import convert, epsilon, itemsize, to_numpy
 from camber.linalg.derivatives import Scalar
 from camber.linalg.kronecker import KroneckerOperator
 from camber.linalg.layout import Array, Layout
+from camber.linalg.operator import Operator
+
+_DENSE_COPIES = 4  # The matrix, its eigenvectors, and the work of decomposing it.
 
 Dampings = Mapping[str, Scalar]
 """The entry of D for each parameter."""
@@ -49,6 +56,11 @@ class Structure(ABC):
     @abstractmethod
     def draws(self, dampings: Dampings, count: int, seed: int | None) -> dict[str, Array]:
         """(count, …) draws from N(0, (C + D)⁻¹)."""
+
+    def flat_draws(self, dampings: Dampings, seeds: Iterable[int]) -> Array:
+        """(P, draws). Each has its own seed, so none depends on how many are made at once."""
+        xp, draws = self.xp, (self.draws(dampings, 1, seed).values() for seed in seeds)
+        return xp.stack([xp.concat([xp.reshape(x, (-1,)) for x in own]) for own in draws], axis=1)
 
     def _noise(self, generator: np.random.Generator, *shape: int) -> Array:
         precision: Any = np.float64 if itemsize(self.dtype) == 8 else np.float32
@@ -148,6 +160,29 @@ class Eigen(Structure):
         vectors, singular, _ = self.xp.linalg.svd(self._root(dampings), full_matrices=False)
         return singular**2, vectors
 
+    def inverse(
+        self, dampings: Dampings, multiples: Sequence[float]
+    ) -> tuple[dict[str, Array], Array]:
+        """(C + m · D)⁻¹ as Σⱼ weightⱼ vⱼvⱼᵀ, for k multiples m.
+
+        With only some eigenpairs, the prior's (m · D)⁻¹ must be added. The sum then takes away what
+        the data determines.
+
+        Returns:
+            The (rank, entries) vectors of each parameter, and the (rank, k) weights.
+        """
+        xp, (values, vectors) = self.xp, self.whitened(dampings)
+        if len(multiples) == 1 and float(xp.max(values)) * epsilon(xp, self.dtype) > 0.1:
+            warn(
+                f"The posterior's precision has a condition number of {float(xp.max(values)):.1g}, "
+                f"and rounding in {self.dtype} may spoil the variances. Use a model in float64, or "
+                "a larger prior_precision."
+            )
+        factors = xp.asarray(multiples, dtype=self.dtype, device=self.device)
+        weights = 1 / (values[:, None] + factors)
+        parts = {n: vectors[span].T / dampings[n] ** 0.5 for n, span in self.layout.slices.items()}
+        return parts, weights if self.is_complete else weights * (-values[:, None] / factors)
+
     def log_ratio(self, dampings: Dampings) -> Array:
         if (common := self._common(list(dampings.values()))) is not None:
             return self.xp.sum(self.xp.log1p(self._values / common))
@@ -171,6 +206,22 @@ class Eigen(Structure):
         flat = flat / xp.sqrt(self.entries(dampings))
         shapes, slices = self.layout.shapes, self.layout.slices
         return {n: xp.reshape(flat[:, slices[n]], (count, *shape)) for n, shape in shapes.items()}
+
+
+def eigenpairs(G: Operator, rank: int | str, memory: int) -> tuple[Array, Array]:
+    """The values and vectors for `Eigen`: so many of the largest, or with `"full"` all."""
+    size = G.shape[0]
+    if not isinstance(rank, str) and rank < size:
+        top = eigh(G, int(rank))
+        return top.values, top.vectors
+    require_fit(
+        f"A full posterior over {size:,} parameters",
+        _DENSE_COPIES * size**2 * itemsize(G.dtype),
+        "Use a Kronecker curvature, a rank, or fewer `params`.",
+        budget=memory,
+    )
+    values, vectors = at_full_precision(G.xp.linalg.eigh)(G.to_dense())
+    return values, vectors
 
 
 def structure_of(curvature: Any, layout: Layout) -> Structure:

@@ -54,6 +54,11 @@ class Factored:
         squares = self.matrices() ** 2
         return (squares if metric is None else squares * metric).sum((2, 3, 4))
 
+    def pairs(self, metric: Array) -> Array:
+        """(N, K, K) Σ m ⊙ g ⊙ g' between each sample's gradients, for a (G, O, I) `metric` m."""
+        matrices = self.matrices()
+        return jnp.einsum("kngoi,lngoi->nkl", matrices * metric, matrices)
+
     def spread(self) -> Spread:
         """Over the samples, for K = 1. Each field is (G, O, I)."""
         (gradients,) = self.matrices()
@@ -122,6 +127,12 @@ class Linear(Factored):
         # The Gram matrices of a sample's rows are smaller than its gradient (Li et al. 2022).
         both = jnp.einsum("kntgo,knugo->kngtu", s, s) * jnp.einsum("ntgi,nugi->ngtu", a, a)
         return jnp.maximum(both.sum((2, 3, 4)), 0)
+
+    def pairs(self, metric: Array) -> Array:
+        if self._rows > 1:
+            return super().pairs(metric)
+        weighted = self.cotangents * jnp.einsum("goi,ntgi->ntgo", metric, self.inputs**2)
+        return jnp.einsum("kntgo,lntgo->nkl", weighted, self.cotangents)
 
     def spread(self) -> Spread:
         """With u = s − s̄ and v = a − ā, a gradient is s̄āᵀ + uaᵀ + s̄vᵀ."""
@@ -200,6 +211,10 @@ class Lookup(Factored):
     def norms(self, metric: Array | None = None) -> Array:
         squares = self._distinct()[0] ** 2
         return (squares if metric is None else squares * self._gathered(metric)).sum((2, 3))
+
+    def pairs(self, metric: Array) -> Array:
+        rows = self._distinct()[0]
+        return jnp.einsum("knto,lnto->nkl", rows * self._gathered(metric), rows)
 
     def spread(self) -> Spread:
         (rows,), is_first = self._distinct()

@@ -1,24 +1,18 @@
 """The passes over the training data."""
 
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from camber.autograd.second_order import recording_gradients
-from camber.base.errors import InvalidArgument
-from camber.base.float32 import Arguments, Result, at_full_precision, full_float32
-from camber.base.memory import require_fit
 from camber.base.quantities import KroneckerQuantity, Quantity
 from camber.curvature.gauss_newton import GGN
 from camber.laplace.likelihood import DISTRIBUTION, GAUSSIAN, Fit, Likelihood
 from camber.laplace.pytorch import densities
 from camber.laplace.pytorch.reading import kind_of, refuse_loss
-from camber.linalg.algorithms.eigen import eigh
+from camber.laplace.structures import eigenpairs
 from camber.objective.objective import Objective, variant
 from camber.quantities.collection import collect
 from camber.quantities.reducer import reduces
@@ -27,8 +21,6 @@ from camber.runtime.micro_batch import MicroBatch
 from camber.runtime.plan import Plan
 from camber.runtime.ranks import Counts
 from camber.runtime.settings import checksum
-
-_DENSE_COPIES = 4  # The matrix, its eigenvectors, and the work of decomposing it.
 
 
 @dataclass(frozen=True)
@@ -52,32 +44,16 @@ class _SummedLossReducer(LossReducer):
         return float(self.sums["total"]), counts
 
 
-def on_model(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Runs it in full float32 and outside inference mode, whose tensors could not be kept."""
-
-    @wraps(method)
-    def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        with full_float32(), recording_gradients():
-            return method(*args, **kwargs)
-
-    return wrapper
-
-
 def fit(train: Objective, likelihood: Likelihood, curvature: Any) -> tuple[Any, Fit]:
     """The curvature in a form that `structure_of` takes, and what else the evidence needs."""
     kind, train = likelihood.kind, variant(train, penalty=None)
     is_empirical = isinstance(curvature, KroneckerQuantity) and curvature.empirical
-    if is_empirical and kind in (GAUSSIAN, DISTRIBUTION):
-        raise InvalidArgument(
-            "The empirical Fisher is not on the scale of this likelihood's curvature. Use KFAC(), "
-            "which takes one backward pass too."
-        )
     curved = densities.with_fisher_loss(train) if kind == DISTRIBUTION else train
     if isinstance(curvature, Quantity):
         (loss, counts), result = collect(curved, _SummedLoss(kind), curvature)
     else:
         loss, counts = collect(curved, _SummedLoss(kind))
-        result = _eigenpairs(curved, curvature)
+        result = eigenpairs(GGN(curved), curvature, Plan.of(curved, "Laplace").memory)
     if kind == DISTRIBUTION:
         try:
             loss = densities.summed_loss(train)
@@ -87,21 +63,6 @@ def fit(train: Objective, likelihood: Likelihood, curvature: Any) -> tuple[Any, 
     if kind == GAUSSIAN:
         loss, scale = loss / 2, scale * 2
     return result, Fit(loss, counts.terms, scale)
-
-
-def _eigenpairs(objective: Objective, rank: int | str) -> tuple[Tensor, Tensor]:
-    plan, size = Plan.of(objective, "Laplace"), objective.layout.size
-    if not isinstance(rank, str) and rank < size:
-        top = eigh(GGN(objective), int(rank))
-        return top.values, top.vectors
-    require_fit(
-        f"A full posterior over {size:,} parameters",
-        _DENSE_COPIES * size**2 * plan.like.element_size(),
-        "Use a Kronecker curvature, a rank, or fewer `params`.",
-        budget=plan.memory,
-    )
-    values, vectors = at_full_precision(torch.linalg.eigh)(GGN(objective).to_dense())
-    return values, vectors
 
 
 def values_of(objective: Objective) -> dict[str, Tensor]:

@@ -1,10 +1,8 @@
 """From what `predict` is given to an objective whose output is the one to linearise."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import partial
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -13,10 +11,12 @@ from torch.utils.data import DataLoader, Dataset
 
 from camber.base.errors import CamberError, InvalidArgument
 from camber.curvature.outputs import output_of, outputs_only, side_by_side
-from camber.laplace.likelihood import BERNOULLI, DISTRIBUTION, SOFTMAX, Likelihood
+from camber.laplace.likelihood import BERNOULLI, DISTRIBUTION, SOFTMAX, Likelihood, matching
+from camber.laplace.predictor import Inputs
 from camber.laplace.pytorch import densities
 from camber.laplace.pytorch.logits import LinkInputs
 from camber.laplace.pytorch.reading import probe
+from camber.laplace.selection import places_of
 from camber.objective.data import Data
 from camber.objective.forward import call_model, logits_of
 from camber.objective.objective import Objective, variant
@@ -26,21 +26,6 @@ _CLASSES: dict[type, str] = {
     D.OneHotCategorical: SOFTMAX,
     D.Bernoulli: BERNOULLI,
 }
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """An objective from `outputs_only`, and how to read its output.
-
-    Attributes:
-        axis: That of the classes before any outputs are chosen.
-        split: See `Prediction.by_name`.
-    """
-
-    objective: Objective
-    kind: str
-    axis: int
-    split: Callable[[Tensor], dict[str, Tensor]] | None = None
 
 
 def _on_inputs(model: nn.Module, batch: Any) -> tuple[Any, None]:
@@ -94,53 +79,10 @@ def of_objective(objective: Objective, likelihood: Likelihood, outputs: Any = No
     return Inputs(outputs_only(objective, read), kind, axis, split)
 
 
-def matching(found: Likelihood, trained: Likelihood) -> Likelihood:
-    if found.kind != trained.kind:
-        raise InvalidArgument(
-            f"The posterior has a {trained.kind} likelihood, and this objective a {found.kind} one."
-        )
-    return found
-
-
 def choose(output: Tensor, outputs: Any, axis: int) -> Tensor:
-    """Indexes the `axis`; or, with a tuple, each axis after the samples' on its own."""
-    indices = dict(enumerate(outputs, 1)) if isinstance(outputs, tuple) else {axis: outputs}
-    if output.ndim < 2 or max(indices, default=0) >= output.ndim:
-        raise InvalidArgument(
-            f"outputs={outputs!r} does not fit an output of shape {tuple(output.shape)}. A tuple "
-            "has one index for each axis after that of the samples."
-        )
-    for dim in sorted(indices, reverse=True):
-        size = output.shape[dim]
-        try:
-            places = torch.arange(size, device="cpu")[_on_host(indices[dim])]
-        except (IndexError, TypeError) as error:
-            raise InvalidArgument(
-                f"outputs does not fit an axis of size {size}: {error}"
-            ) from error
-        if places.ndim > 1 or not places.numel():
-            raise InvalidArgument("Each index in outputs must be a number, a slice or a full list.")
-        is_one = not places.ndim
-        output = (
-            output.select(dim, int(places))
-            if is_one
-            else output.index_select(dim, places.to(output.device))
-        )
+    for dim, places in places_of(outputs, tuple(output.shape), axis).items():
+        if places.ndim:
+            output = output.index_select(dim, torch.from_numpy(places).to(output.device))
+        else:
+            output = output.select(dim, int(places))
     return output
-
-
-def _on_host(index: Any) -> Any:
-    return index.cpu() if isinstance(index, Tensor) else index
-
-
-def axis_after(outputs: Any, axis: int, ndim: int) -> int | None:
-    """Where the classes are in the `ndim` axes that `choose` leaves, if they still are there."""
-
-    def is_one(index: Any) -> bool:
-        return isinstance(index, Integral) or getattr(index, "ndim", 1) == 0
-
-    if not isinstance(outputs, tuple):
-        return None if outputs is not None and is_one(outputs) else axis
-    dropped = [dim for dim, index in enumerate(outputs, 1) if is_one(index)]
-    axis %= ndim + len(dropped)
-    return None if axis in dropped else axis - sum(dim < axis for dim in dropped)

@@ -1,21 +1,19 @@
 """J (C + D)⁻¹ Jᵀ for each sample: in closed form from factored gradients, or from draws."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from camber.autograd.second_order import recording_gradients
-from camber.base.errors import CamberError, warn
-from camber.base.memory import require_fit
 from camber.capture.capture import Capture, Gradients
 from camber.capture.stacking import Stacker
 from camber.curvature.jacobian import Jacobian
 from camber.curvature.outputs import column_count, visit_graphs
 from camber.kernels.pacing import PacedUnits
+from camber.laplace.predictor import Moments, require_room
 from camber.laplace.structures import Dampings, Eigen, Structure
 from camber.objective.objective import Objective
 from camber.objective.seeds import mix_seed
@@ -30,25 +28,8 @@ _ADVICE = "Choose some with predict(x, outputs=...), or estimate the variances w
 _STACKED_COLUMNS = 16
 
 
-class Moments(NamedTuple):
-    """Those of one micro-batch's outputs.
-
-    Attributes:
-        variance: (n, C, k), for k multiples of the dampings.
-        covariance: (n, C, C) for the first of them, if it is wanted.
-    """
-
-    mean: Tensor
-    variance: Tensor
-    covariance: Tensor | None
-
-
 class Inverse:
-    """(C + m · D)⁻¹ for k multiples m, as a quadratic form plus Σⱼ weightⱼ vⱼvⱼᵀ.
-
-    Blocks need only the form, and all eigenpairs only the sum. With a few eigenpairs, the form is
-    the prior's, and the sum takes away what the data determines.
-    """
+    """(C + m · D)⁻¹ for k multiples m: a quadratic form, plus the sum of `Eigen.inverse`."""
 
     def __init__(
         self, structure: Structure, dampings: Dampings, multiples: Sequence[float]
@@ -58,20 +39,11 @@ class Inverse:
         if not isinstance(structure, Eigen):
             self.form = QuadraticForm(structure.curvature, dampings, multiples)
             return
-        values, vectors = structure.whitened(dampings)
-        if len(multiples) == 1 and float(values.max()) * torch.finfo(values.dtype).eps > 0.1:
-            warn(
-                f"The posterior's precision has a condition number of {float(values.max()):.1g}, "
-                f"and rounding in {values.dtype} may spoil the variances. Use model.double(), or "
-                "a larger prior_precision."
-            )
-        factors, values = values.new_tensor(multiples), values[:, None]
-        self.weights, self.rank = 1 / (values + factors), len(values)
-        for name, span in structure.layout.slices.items():
-            self.vectors[name] = (vectors[span].T / dampings[name] ** 0.5).contiguous()
+        vectors, self.weights = structure.inverse(dampings, multiples)
+        self.vectors, self.rank = {n: x.contiguous() for n, x in vectors.items()}, len(self.weights)
         if not structure.is_complete:
-            self.weights *= -values / factors
-            zeros = {n: values.new_zeros(()).expand(s) for n, s in structure.layout.shapes.items()}
+            zero = self.weights.new_zeros(())
+            zeros = {name: zero.expand(shape) for name, shape in structure.layout.shapes.items()}
             self.form = QuadraticForm(zeros, dampings, multiples)
 
     def add_variances(self, into: Tensor, cache: Cache, gradients: Gradients) -> None:
@@ -123,12 +95,7 @@ def _zeros(
     """The mean of a micro-batch, with variances to add to."""
     samples, count, like = micro_batch.samples, column_count(micro_batch), plan.like
     total = max(objective.data.expected_samples() or 0, micro_batch.offset + samples)
-    require_fit(
-        f"A prediction for {total:,} samples of {count:,} outputs",
-        total * count * (1 + k + count * covariance) * like.element_size(),
-        "Predict fewer samples at a time, choose `outputs`, or do without the covariance.",
-        budget=plan.memory,
-    )
+    require_room(total, count, k, covariance, like.element_size(), plan.memory)
     pairs = like.new_zeros(samples, count, count) if covariance else None
     return Moments(
         micro_batch.loss.output.detach().to(like), like.new_zeros(samples, count, k), pairs
@@ -161,20 +128,7 @@ def exact(objective: Objective, inverse: Inverse, covariance: bool) -> list[Mome
                 del stacks  # They must be gone before the next are made.
 
     visit_graphs(objective, plan, visit)
-    return list(map(_finished, found))
-
-
-def _finished(moments: Moments) -> Moments:
-    mean, variance, covariance = moments
-    if covariance is not None:
-        covariance = (covariance + covariance.mT) / 2
-        variance = covariance.diagonal(dim1=1, dim2=2).clamp_(min=0)[..., None].clone()
-    if not bool(variance.isfinite().all()):
-        raise CamberError(
-            "A variance is not finite, although the output is. Some operation has no finite "
-            "derivative here (a root or a norm at zero), or overflows."
-        )
-    return Moments(mean, variance.clamp_(min=0), covariance)
+    return found
 
 
 def drawn(
@@ -193,16 +147,10 @@ def drawn(
     step = max(plan.memory // (8 * sum(jacobian.shape) * plan.like.element_size()), 1)
     for first in range(0, draws, step):
         seeds = [mix_seed(plan.seed, number) for number in range(first, min(first + step, draws))]
-        shifts = jacobian @ torch.stack(list(_flat_draws(structure, dampings, seeds)), 1)
+        shifts = jacobian @ structure.flat_draws(dampings, seeds)
         for own, part in zip(found, shifts.split(sizes), strict=True):
             part = part.reshape(*own.variance.shape[:2], -1)
             own.variance.add_(part.square().sum(2, keepdim=True), alpha=1 / draws)
             if own.covariance is not None:
                 own.covariance.baddbmm_(part, part.mT, alpha=1 / draws)
-    return list(map(_finished, found))
-
-
-def _flat_draws(structure: Structure, dampings: Dampings, seeds: list[int]) -> Iterator[Tensor]:
-    """Each has its own seed, so that the result does not depend on how many fit at once."""
-    for seed in seeds:
-        yield torch.cat([x.flatten() for x in structure.draws(dampings, 1, seed).values()])
+    return found

@@ -1,0 +1,1 @@
+"""Influence for JAX objectives."""

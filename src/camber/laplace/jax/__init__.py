@@ -1,0 +1,1 @@
+"""The Laplace approximation for JAX objectives."""
