@@ -60,6 +60,9 @@ def dense_root(
     scales = jnp.sqrt(jnp.maximum(jnp.diagonal(entries), implied))
     divisors = jnp.where(scales > 0, scales, 1)
     values, vectors = jnp.linalg.eigh(hessian / divisors / divisors[:, None])
+    # Rounding decides an eigenvector's sign, and must not decide the Monte-Carlo samples.
+    generic = jnp.sin(12.9898 * jnp.arange(1, len(values) + 1)).astype(vectors.dtype)
+    vectors = jnp.where(generic @ vectors < 0, -vectors, vectors)
     rounding = 4 * (eps + len(values) ** 0.5 * jnp.finfo(values.dtype).eps) * jnp.abs(values).max()
     values = jnp.where((values < 0) & (values > -rounding), 0, values)
     return scales[:, None] * vectors * jnp.sqrt(jnp.abs(values)), jnp.sign(values)

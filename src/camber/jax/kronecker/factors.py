@@ -52,19 +52,31 @@ def _moment(rows: jax.Array, widest: int) -> jax.Array:
 
 
 def _attention_masks(batch: Batch) -> list[jax.Array]:
-    """(units, T) for each array with that name in the batch."""
-    units = batch.size if batch.rows is None else 1
+    """(N, T) for each array with that name in the batch."""
     return [
-        leaf.reshape(units, -1) != 0
+        leaf.reshape(len(leaf), -1) != 0
         for path, leaf in jax.tree.leaves_with_path((batch.inputs, batch.targets))
         if jax.tree_util.keystr(path[-1:], simple=True) == "attention_mask"
     ]
 
 
 def _counted(reached: jax.Array, masks: list[jax.Array]) -> jax.Array:
-    """(N, T) the rows that a mask keeps or that the loss depends on. The others are padding."""
-    mask = next((mask for mask in masks if mask.shape == reached.shape), False)
-    return (reached > 0) | mask | (reached.shape[1] == 1)
+    """(units, T) the rows that the mask keeps or that the loss depends on. The others are padding.
+
+    With several masks that differ, it is not known which governs a layer, so none is used.
+    """
+    (mask, *others), is_reached = masks, reached > 0
+    if reached.shape[1] == 1:
+        return jnp.ones_like(is_reached)
+    if mask.size != reached.size or any(other.shape != mask.shape for other in others):
+        return is_reached
+    is_single = jnp.array([(other == mask).all() for other in others], bool).all()
+    kept = mask.reshape(reached.shape)
+    if len(reached) < len(mask):  # One unit has the whole batch's rows, and may have time first.
+        turned = mask.T.reshape(reached.shape)
+        is_turned = (is_reached & ~turned).sum() < (is_reached & ~kept).sum()
+        kept = jnp.where(is_turned, turned, kept)
+    return is_reached | (kept & is_single)
 
 
 def _input_sums(site: Site, inputs: jax.Array, counted: jax.Array, quantity: Any) -> Sums:
