@@ -153,6 +153,26 @@ def algorithms(folder):
     close(A.damped(1.0) @ x, gradient, 1e-6)
 
 
+def a_rank_without_entries(folder):
+    """The last of three ranks holds none of the chosen weights."""
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Conv1d(1, 2, 2), nn.Tanh(), nn.Flatten(), nn.Linear(4, 2)).double()
+    batches = [(torch.randn(n, 1, 3).double(), torch.randint(2, (n,))) for n in (3, 1)]
+    model = fully_shard(copy.deepcopy(plain))
+    ours = camber.Objective(model, LOSS, dealt(batches), params="0")
+    theirs = camber.Objective(plain, LOSS, batches, params="0")
+    A, B = camber.Hessian(ours), camber.Hessian(theirs)
+    close(camber.eigh(A, checkpoint=folder / "few").values, camber.eigh(B).values)
+    with torch.no_grad():
+        model(batches[0][0])  # This leaves the root its whole weights.
+    close(camber.trace(A).value, B.to_dense().trace())
+    sampled = camber.logdet(A, 5, damping=9.0)
+    assert abs(sampled.value - B.damped(9.0).to_dense().logdet()) < 4 * sampled.stderr < 0.5
+    close(camber.eigh(0 * A).values, torch.zeros(1))
+    gradient = camber.collect(ours, camber.Gradient())
+    close(A @ camber.solve(A, gradient).x, gradient, 1e-6)
+
+
 def starts_a_checkpoint(folder):
     A = camber.GGN(small_problem(by_layer, params="last")[0])
     with pytest.warns(camber.ConvergenceWarning):
@@ -233,6 +253,10 @@ def influence(folder):
     assert torch.equal(found.top(queries, 2).indices, expected.top(everyones, 2).indices)
     with pytest.raises(camber.CamberError, match="sharded"):
         found.index(folder / "index")
+    with torch.no_grad():
+        ours.model.unused.bias += 1  # Only the first rank holds its one entry.
+    with pytest.raises(camber.CamberError, match="changed"):
+        found.self_scores()
 
 
 def errors(folder):

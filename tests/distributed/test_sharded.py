@@ -40,5 +40,9 @@ def test_two_and_three_ranks_give_what_one_process_gives(tmp_path):
     run(tmp_path, 3, "every_result", "other_shardings", "llama", "resumes_the_checkpoint")
 
 
+def test_a_rank_may_hold_no_entry_of_a_vector(tmp_path):
+    run(tmp_path, 3, "a_rank_without_entries")
+
+
 def test_a_mesh_with_two_axes(tmp_path):
     run(tmp_path, 4, "two_axes")

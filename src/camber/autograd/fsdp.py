@@ -35,18 +35,22 @@ def _refusal(sharding: str) -> CamberError:
     )
 
 
+def reshard(modules: Sequence[nn.Module]) -> None:
+    """Gives the modules their shards back, as a forward pass may leave them whole weights."""
+    for unit in _instances(modules, "FSDPModule"):
+        unit.reshard()
+
+
 def find_mesh(model: nn.Module) -> Any:
     """The mesh of a model under `fully_shard`, or `None`. Other kinds of sharding are refused.
 
-    Afterwards the model holds its shards, also where a forward pass had left it whole weights.
+    Afterwards the model holds its shards.
     """
     modules = list(model.modules())
     if _instances(modules, "FullyShardedDataParallel"):
         raise _refusal("FullyShardedDataParallel (FSDP1)")
-    units = _instances(modules, "FSDPModule")
-    for unit in units:
-        unit.reshard()
-    managed = policy_dtypes(units)
+    reshard(modules)
+    managed = policy_dtypes(modules)
     sharded = [p for module in modules for p in own_parameters(module).values() if is_dtensor(p)]
     for parameter in sharded:
         *outer, inner = (type(placement).__name__ for placement in parameter.placements)

@@ -65,7 +65,8 @@ class Space:
             squared = self.dot(vector, vector)
             if 1e-20 < squared < 1e36:
                 return math.sqrt(squared)
-            largest = float(self.total(xp.max(xp.abs(vector))))
+            own = xp.max(xp.abs(vector)) if self.length else xp.sum(vector)
+            largest = float(self.total(own))
             if largest < 1e4 * float(xp.finfo(vector.dtype).smallest_normal):
                 return 0.0
             scaled = vector / largest

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from camber.autograd.fsdp import reshard
 from camber.autograd.modules import forward_hooks
 from camber.autograd.tensors import stored_tensors, versions
 from camber.base.errors import CamberError
@@ -50,7 +51,8 @@ class Fingerprint:
             )
 
     def require_same_tensors(self) -> None:
-        if self._modes != [module.training for module in self._model.modules()]:
+        reshard(modules := list(self._model.modules()))
+        if self._modes != [module.training for module in modules]:
             raise CamberError(
                 "The model changed between train() and eval() after this operator was built. "
                 "Build the operator again."

@@ -51,6 +51,10 @@ class ShardedSource(TorchSource):
         """All passes share one set of stand-ins."""
         return replace(self._first_plan, label=label, **options)
 
+    def require_unchanged(self) -> None:
+        """A change may lie in one rank's shards alone."""
+        ranks.together(self._group, super().require_unchanged)
+
     def own_part(self, curvature: Any) -> Any:
         if isinstance(curvature, DealtKronecker):
             if curvature.owners != self._owners:

@@ -58,7 +58,7 @@ class Products:
     ) -> None:
         A = to_operator(A, differentiable=True)
         self.operator: Operator = A
-        if A.shape[0] != A.shape[1] or A.shape[0] == 0:
+        if A.shape[0] != A.shape[1] or A.space.size == 0:
             raise InvalidArgument(
                 f"{label} needs a square matrix that is not empty, not {A!r}. "
                 "For a rectangular one, use A.T @ A."

@@ -135,7 +135,8 @@ def logdet(
 ) -> Estimate:
     """log det(A + damping · I), with its standard error. That sum must be positive definite.
 
-    It is exact for a Kronecker operator, and where P is at most `probes · steps` and 4096.
+    It is exact for a Kronecker operator, and where P is at most `probes · steps` and 4096,
+    unless the model is sharded.
 
     Args:
         A: An operator or a dense matrix.
