@@ -2,6 +2,8 @@
 
 import argparse
 import importlib
+import subprocess
+import sys
 import warnings
 
 import torch
@@ -10,7 +12,8 @@ from benchmarks import real_workloads
 from benchmarks.workloads import BUILDERS
 
 PARTS = (
-    "real", "peers", "influence", "laplace", "scaling", "spectra", "ranks", "shards", "jax_peers",
+    "real", "peers", "influence", "laplace", "scaling", "spectra", "ranks", "shards",
+    "jax_quantities", "jax_peers",
 )  # fmt: skip
 
 
@@ -30,7 +33,10 @@ def main():
     for part in options.parts:
         module = importlib.import_module(f"benchmarks.{part}")
         print(f"## {module.__doc__.splitlines()[0]}\n", flush=True)
-        module.main() if part == "jax_peers" else module.main(options)
+        if part.startswith("jax"):  # In a process of its own, which holds no threads of PyTorch.
+            subprocess.run([sys.executable, module.__file__], check=True)
+        else:
+            module.main(options)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,7 @@
-"""`camber.jax` beside its peers, as Markdown tables. Everything is in float32, under `jit`.
+"""Time and peak memory of `camber.jax`, beside `optax.second_order`.
 
-The first table has quantities beside `vmap(grad)` and kfac-jax, if that is installed. The second
-has time and peak memory beside `optax.second_order`. There each figure comes from a process of its
-own, on a 784-H-10 tanh network with 16 samples. One that passes the memory limit is stopped, which
-needs Linux.
+Everything is in float32, under `jit`. Each figure comes from a process of its own, on a 784-H-10
+tanh network with 16 samples. One that passes the memory limit is stopped, which needs Linux.
 
     python benchmarks/jax_peers.py
 """
@@ -86,8 +84,6 @@ def cells(measured):
 
 
 def main():
-    # A process of its own, so that this one holds no threads of JAX when it starts the others.
-    subprocess.run([sys.executable, Path(__file__).with_name("jax_quantities.py")], check=True)
     print("| Function | Parameters | camber | Peak memory | optax | Peak memory |")
     print("|---|--:|--:|--:|--:|--:|")
     for function, hidden in CASES:

@@ -1,6 +1,7 @@
 """The cost of `camber.jax` quantities in gradients, beside jitted `vmap(grad)` and kfac-jax.
 
 Each figure is the least time of several calls, which take turns. Results are compared first.
+kfac-jax is timed if it is installed and runs: its version 0.0.8 does not run on JAX 0.10.
 
     python benchmarks/jax_quantities.py [model ...]
 """
@@ -108,6 +109,16 @@ def fastest(calls, arguments):
     return np.min([[seconds(call) for call in calls] for _ in range(ROUNDS)], axis=0)
 
 
+def why_no_kfac_jax(call, arguments):
+    if not find_spec("kfac_jax"):
+        return "not installed"
+    try:
+        call(*arguments)
+    except (AttributeError, ImportError, ValueError) as error:  # It uses JAX's internals.
+        return f"{type(error).__name__} on JAX {jax.__version__}"
+    return None
+
+
 def rows(name):
     apply, shape, shapes = MODELS[name]
     rng = np.random.default_rng(0)
@@ -120,15 +131,16 @@ def rows(name):
         return cj.collect(cj.Objective(apply, loss, params, (x, y), seed=0), quantity)
 
     for quantity, peer, theirs in ROWS:
-        calls = [gradient, jax.jit(partial(ours, quantity))]
-        if peer != "kfac-jax" or find_spec("kfac_jax"):
-            calls.append(jax.jit(partial(theirs, apply)))
-        if peer != "kfac-jax":
+        calls = [gradient, jax.jit(partial(ours, quantity)), jax.jit(partial(theirs, apply))]
+        absence = why_no_kfac_jax(calls[2], arguments) if peer == "kfac-jax" else None
+        if absence:
+            calls.pop()
+        elif peer != "kfac-jax":
             first, second = (ravel_pytree(call(*arguments))[0] for call in calls[1:])
             if jnp.abs(first - second).max() > 1e-3 * jnp.abs(second).max():
                 raise RuntimeError(f"The results of {quantity} differ.")
         unit, *times = fastest(calls, arguments)
-        cells = [f"{own * 1e3:.3g} ms | {own / unit:.1f}" for own in times] + ["not installed | "]
+        cells = [f"{own * 1e3:.3g} ms | {own / unit:.1f}" for own in times] + [f"{absence} | "]
         yield f"| {name} | `{type(quantity).__name__}` | {cells[0]} | {peer} | {cells[1]} |"
 
 
