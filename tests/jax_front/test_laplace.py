@@ -67,6 +67,8 @@ def test_draws_chosen_outputs_gradients_and_files(tmp_path):
     assert posterior.sample(2)["first.w"].shape == (2, 3, 4)
     slope = (evidence(0, H, 1 + 1e-6) - evidence(0, H, 1 - 1e-6)) / 2e-6
     close(jax.grad(posterior.log_evidence)(1.0), slope, 1e-6)
+    with pytest.raises(camber.CamberError, match="no value"):
+        jax.jit(posterior.log_evidence)(1.0)
     camber.save(tmp_path / "posterior", posterior)
     loaded = camber.load(tmp_path / "posterior")
     with pytest.raises(camber.CamberError, match="attached to an objective"):
@@ -129,16 +131,18 @@ def test_networks_have_the_posterior_that_they_have_in_pytorch(name, curvature):
 
 
 @pytest.mark.slow
-def test_the_classes_may_be_on_any_axis_of_a_shifted_and_masked_sequence():
+@pytest.mark.parametrize("masked", [-1e9, -np.inf])
+def test_the_classes_may_be_on_any_axis_of_a_shifted_and_masked_sequence(masked):
     rng = np.random.default_rng(0)
     params = {"table": rng.normal(size=(5, 2)), "w": rng.normal(size=(2, 5))}
     tokens = rng.integers(5, size=(3, 5))
 
     def apply(p, tokens):
-        return (p["table"][tokens] @ p["w"] - 1e9 * (np.arange(5) == 0)).mT
+        return jnp.where(np.arange(5) == 0, masked, p["table"][tokens] @ p["w"]).mT
 
     def loss(logits, tokens):
-        return (cross_entropy(logits.mT[:, :-1], tokens[:, 1:]) * (tokens[:, 1:] > 0)).sum(1)
+        terms = cross_entropy(logits.mT[:, :-1], jnp.maximum(tokens[:, 1:], 1))
+        return (terms * (tokens[:, 1:] > 0)).sum(1)
 
     train = cj.Objective(apply, loss, params, tokens)
     posterior = camber.Laplace(train, camber.DiagGGN(), prior_precision=1.0)
@@ -148,9 +152,19 @@ def test_the_classes_may_be_on_any_axis_of_a_shifted_and_masked_sequence():
     close(posterior.log_evidence(), rest - loss(apply(params, tokens), tokens).sum())
     J = np.concatenate([(J[n] * x**0.5).reshape(3, 25, -1) for n, x in weights.items()], 2)
     prediction = posterior.predict(tokens)
-    assert prediction.axis == 1
+    assert (prediction.probabilities[:, 0] == 0).all()
     close(prediction.variance, (J**2).sum(2).reshape(3, 5, 5))
     close(posterior.predict(tokens, covariance=True).covariance, J @ J.mT)
+
+
+@pytest.mark.slow
+def test_a_squeezed_regression_predicts_one_sample():
+    def apply(w, x):
+        return (x @ w).squeeze()
+
+    train = cj.Objective(apply, optax.l2_loss, np.ones((3, 1)), (X, TARGETS[:, 0]))
+    variance = X[:1] @ np.linalg.solve(X.T @ X / 0.25 + np.eye(3), X[0])
+    close(camber.Laplace(train, noise=0.5).predict(X[:1]).variance, variance)
 
 
 def with_z_loss(f, y):

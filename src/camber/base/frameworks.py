@@ -15,8 +15,10 @@ def is_for_jax(label: str, *objectives: Any) -> bool:
     """Whether these are JAX objectives. Otherwise PyTorch is loaded, and its front checks them."""
     found = set(map(is_jax_objective, objectives))
     if len(found) > 1:
+        other = type(next(own for own in objectives if not is_jax_objective(own)))
         raise InvalidArgument(
-            f"{label} needs objectives of one framework, but only one is a camber.jax.Objective."
+            f"{label} needs objectives of one framework, not a camber.jax.Objective and a "
+            f"{other.__module__}.{other.__name__}."
         )
     if True not in found and not sys.modules.get("torch"):
         raise InvalidArgument(

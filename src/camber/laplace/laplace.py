@@ -18,7 +18,7 @@ from camber.laplace.likelihood import DISTRIBUTION, GAUSSIAN, Fit, Likelihood
 from camber.laplace.prediction import Prediction
 from camber.laplace.structures import structure_of
 from camber.laplace.tuning import best_multiple
-from camber.linalg.derivatives import Scalar, constant, scalar
+from camber.linalg.derivatives import Scalar, constant, is_tracked, scalar
 from camber.linalg.layout import Array, Layout
 
 Precision = Scalar | Mapping[str, Scalar]
@@ -106,6 +106,8 @@ class Laplace:
 
     def _positive(self, name: str, value: Any) -> Scalar:
         like = next(iter(self.mean.values()))
+        if is_tracked(constant(value)):
+            raise CamberError(f"{name} has no value under jax.jit or jax.vmap. Use jax.grad alone.")
         number = scalar(name, value, array_namespace(like), like.dtype, like.device)
         if constant(number) <= 0:
             raise InvalidArgument(f"{name} must be positive, not {float(constant(number))}.")

@@ -87,7 +87,10 @@ def _moments(
 
 
 def _means(model: Model, params: Leaves, batch: Batch, columns: jax.Array) -> jax.Array:
-    return products.output_rows(model, params, batch)[0][:, columns]
+    """(N, …, 2). A masked logit may be −∞, and is given as a flag, as results must be finite."""
+    means = products.output_rows(model, params, batch)[0][:, columns]
+    is_masked = jnp.isneginf(means)
+    return jnp.stack([jnp.where(is_masked, 0, means), is_masked], -1)
 
 
 def _drawn_sums(
@@ -112,7 +115,8 @@ def _rows(passes: Passes, kernel: Any, *arrays: Any, **options: Any) -> jax.Arra
 
 
 def _with_mean(passes: Passes, columns: np.ndarray, found: jax.Array, covariance: bool) -> Moments:
-    mean = _rows(passes, _means, columns)
+    flagged = _rows(passes, _means, columns)
+    mean = jnp.where(flagged[..., 1] > 0, -jnp.inf, flagged[..., 0])
     return Moments(mean, found[..., :1], found) if covariance else Moments(mean, found, None)
 
 

@@ -69,6 +69,8 @@ class Reading(NamedTuple):
 
 def output_shape(passes: Passes, batch: Batch) -> tuple[int, ...]:
     shapes = [kind.shape for kind in passes.functions.model(batch).program.output_types]
+    if shapes == [()] and batch.size == 1:  # after `squeeze()`
+        return (1,)
     if len(shapes) != 1 or shapes[0][:1] != (batch.size,):
         raise CamberError(
             f"Laplace needs apply to return one real array with the {batch.size} samples on axis "
@@ -133,7 +135,7 @@ class _Loss:
         size = 1 + jnp.abs(f) + jnp.sqrt(q) if is_gaussian else 1
         far = (_FAR,) * (is_gaussian and jnp.finfo(self._dtype).maxexp > 16)
         steps = [sign * distance for distance in (*_DISTANCES, *far) for sign in (1, -1)]
-        others = (f * is_gaussian + step * size * generic for step in steps)
+        others = ((f if is_gaussian else 0) + step * size * generic for step in steps)
         points = widen(jnp.stack([f, *others]).astype(self._dtype))
         found = jax.vmap(self._gradient)(points)
         if is_gaussian:
