@@ -33,6 +33,17 @@ def results(params, gain, data):
     return variance, gram, K @ jnp.ones(32), cj.Hessian(objective) @ params
 
 
+def kronecker(params, gain, data):
+    """A tied table, a parameter that is not used, and a loss whose Hessian is constant."""
+
+    def tied(p, tokens):
+        return jnp.tanh(p["table"][tokens].mean(1)) @ p["table"].T
+
+    objective = cj.Objective(tied, lambda output, _: (output**2).sum(1), params, data)
+    K, vector = cj.collect(objective, camber.KFLR()), np.arange(32.0)
+    return K.to_dense(), K.inverse(0.1) @ vector, K.logdet(0.1), K.diagonal()
+
+
 def influence(params, gain, data):
     objective, found = cj.Objective(apply, LOSS, params, data, state=gain, seed=0), []
     for curvature in (camber.DiagGGN(), camber.KFLR()):
@@ -66,7 +77,7 @@ def main(kind, part):
     shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
     sharded = jax.device_put((params, np.ones(4), data), shardings)
     if part != "quantities":
-        function = {"influence": influence, "laplace": laplace}[part]
+        function = {"kronecker": kronecker, "influence": influence, "laplace": laplace}[part]
         expected = function(params, np.ones(4), data)
         same(function(*sharded), expected, 1e-3, 1e-4)
         with jax.set_mesh(mesh):

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from array_api_compat import array_namespace, device
+from array_api_compat import array_namespace
 
 from camber.base.float32 import at_full_precision
 from camber.influence.inverse import Inverse, Stacks
 from camber.influence.source import Source
-from camber.linalg.arrays import itemsize
+from camber.linalg.arrays import device, itemsize
 from camber.linalg.layout import Array
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from array_api_compat import array_namespace, device
+from array_api_compat import array_namespace
 
 from camber.base.errors import CamberError, require_count, warn_of_changes
 from camber.base.float32 import at_full_precision, in_full_float32
@@ -19,7 +19,7 @@ from camber.influence.projection import Projection
 from camber.influence.results import Ranking, Table, Top, no_scores
 from camber.influence.shards import COMPLETE, SETTINGS, START_AGAIN, ShardWriter
 from camber.influence.source import Source, source_of_queries
-from camber.linalg.arrays import convert, epsilon, itemsize, to_numpy
+from camber.linalg.arrays import convert, device, epsilon, itemsize, to_numpy
 from camber.linalg.layout import Array
 
 

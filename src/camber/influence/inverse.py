@@ -4,13 +4,13 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from array_api_compat import array_namespace, device, is_array_api_obj
+from array_api_compat import array_namespace, is_array_api_obj
 
 from camber.base.errors import CamberError, InvalidArgument
 from camber.base.quantities import EKFAC, DiagGGN, DiagHessian, KroneckerQuantity, Quantity
 from camber.influence.source import Source
 from camber.linalg.algorithms.solvers import solve
-from camber.linalg.arrays import convert, epsilon, itemsize
+from camber.linalg.arrays import convert, device, epsilon, itemsize
 from camber.linalg.derivatives import constant
 from camber.linalg.kronecker import KroneckerInverse, KroneckerOperator
 from camber.linalg.kronecker.block import KroneckerBlock, Run

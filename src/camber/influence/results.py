@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from array_api_compat import array_namespace, device
+from array_api_compat import array_namespace
 
 from camber.base.errors import CamberError
 from camber.influence.directions import take
+from camber.linalg.arrays import device
 from camber.linalg.layout import Array
 
 Gather = Callable[[Array], list[Array]]

@@ -59,7 +59,8 @@ class _Job:
     options: tuple[tuple[str, Any], ...]
 
 
-@partial(jax.jit, static_argnums=0)
+# A kernel that reads none of its arrays would lose their mesh, were they dropped.
+@partial(jax.jit, static_argnums=0, keep_unused=True)
 def _compiled(job: _Job, model: Model, *arrays: Any) -> tuple[PyTree, Any]:
     """The kernel's result, and whether it is finite."""
 

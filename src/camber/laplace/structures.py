@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from array_api_compat import array_namespace, device
+from array_api_compat import array_namespace
 
 from camber.base.errors import warn
 from camber.base.float32 import at_full_precision
 from camber.base.memory import require_fit
 from camber.linalg.algorithms.eigen import eigh
-from camber.linalg.arrays import convert, epsilon, itemsize, to_numpy
+from camber.linalg.arrays import convert, device, epsilon, itemsize, to_numpy
 from camber.linalg.derivatives import Scalar
 from camber.linalg.kronecker import KroneckerOperator
 from camber.linalg.layout import Array, Layout

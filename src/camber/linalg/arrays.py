@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from array_api_compat import (
     array_namespace,
+    device as own_device,
     is_array_api_obj,
     is_torch_array,
     is_torch_namespace,
@@ -45,6 +46,15 @@ def to_numpy(array: Array) -> np.ndarray:
         return (array.float() if "bfloat16" in str(array.dtype) else array).numpy()
     array = np.asarray(array)
     return array.astype(np.float32) if "bfloat16" in str(array.dtype) else array
+
+
+def device(array: Array) -> Any:
+    """Where new arrays go that meet this one. On a JAX mesh they are replicated.
+
+    JAX gives the array's own sharding as its device, which fits no array of another shape.
+    """
+    place: Any = own_device(array)
+    return type(place)(place.mesh, type(place.spec)()) if hasattr(place, "spec") else place
 
 
 def convert(array: Array, xp: Any, dtype: Any, device: Any) -> Array:

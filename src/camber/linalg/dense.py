@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 import numpy as np
-from array_api_compat import array_namespace, device, is_array_api_obj
+from array_api_compat import array_namespace, is_array_api_obj
 
 from camber.base.errors import CamberError, InvalidArgument
-from camber.linalg.arrays import convert, detached, epsilon, working_dtype
+from camber.linalg.arrays import convert, detached, device, epsilon, working_dtype
 from camber.linalg.derivatives import constant
 from camber.linalg.layout import Array, Layout
 from camber.linalg.operator import Operator

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from array_api_compat import array_namespace, device as device_of, is_array_api_obj, is_torch_array
+from array_api_compat import array_namespace, is_array_api_obj, is_torch_array
 
 from camber.base.autocast import callers_autocast
 from camber.base.errors import CamberError, InvalidArgument, require_count
-from camber.linalg.arrays import convert, detached, epsilon
+from camber.linalg.arrays import convert, detached, device as device_of, epsilon
 from camber.linalg.derivatives import (
     first_order_only,
     is_tracked,

@@ -5,13 +5,20 @@ from importlib import import_module
 from typing import Any, Self
 
 import numpy as np
-from array_api_compat import device as device_of, is_array_api_obj, is_jax_namespace
+from array_api_compat import is_array_api_obj, is_jax_namespace
 
 from camber.base.errors import CamberError, InvalidArgument, require_count
 from camber.base.float32 import at_full_precision
 from camber.base.memory import require_fit
 from camber.base.progress import progress_bar
-from camber.linalg.arrays import as_scalar, convert, epsilon, itemsize, to_numpy
+from camber.linalg.arrays import (
+    as_scalar,
+    convert,
+    device as device_of,
+    epsilon,
+    itemsize,
+    to_numpy,
+)
 from camber.linalg.derivatives import Scalar, constant, is_tracked, require_library, scalar
 from camber.linalg.layout import Array, Layout
 from camber.linalg.space import Space

@@ -19,7 +19,7 @@ from camber.jax.per_sample.capture import Capture, Target, uses_of
 from camber.jax.per_sample.columns import Chunk, Columns, LossHessian, unit_columns
 from camber.jax.per_sample.factored import Lookup
 from camber.jax.per_sample.views import Site
-from camber.jax.trees import Leaves
+from camber.jax.trees import Leaves, is_under_jit
 from camber.linalg.kronecker import KroneckerOperator
 from camber.linalg.kronecker.assembly import LARGEST_DENSE, assemble, with_bias_input
 from camber.linalg.kronecker.block import Run
@@ -203,7 +203,7 @@ def _assembled(passes: Passes, sums: Sums, quantity: KroneckerQuantity) -> Krone
         input_factor,
         {site.name: block for site, block in outputs.items() if site.role == "plain"},
         is_joint=quantity.bias == "joint",
-        like=jnp.zeros(0, passes.dtype),
+        like=jnp.zeros(0, passes.dtype, device=None if is_under_jit() else passes.device),
     )
 
 

@@ -5,11 +5,11 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
-from array_api_compat import array_namespace, device
+from array_api_compat import array_namespace
 
 from camber.base.errors import CamberError, InvalidArgument
 from camber.linalg.algorithms.products import host
-from camber.linalg.arrays import convert, epsilon
+from camber.linalg.arrays import convert, device, epsilon
 from camber.linalg.layout import Array
 from camber.linalg.space import Space
 

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
-from array_api_compat import array_namespace, device
+from array_api_compat import array_namespace
 
+from camber.linalg.arrays import device
 from camber.linalg.kronecker.block import Arrangement, KroneckerBlock, Run
 from camber.linalg.kronecker.factor import Factor
 from camber.linalg.kronecker.operator import KroneckerOperator

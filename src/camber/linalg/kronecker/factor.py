@@ -7,10 +7,11 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
-from array_api_compat import array_namespace, device
+from array_api_compat import array_namespace
 
 from camber.base.errors import CamberError, InvalidArgument
 from camber.base.float32 import at_full_precision
+from camber.linalg.arrays import device
 from camber.linalg.derivatives import (
     Scalar,
     constant,

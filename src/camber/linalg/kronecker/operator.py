@@ -6,12 +6,12 @@ from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
-from array_api_compat import array_namespace, device
+from array_api_compat import array_namespace
 
 from camber.base.errors import CamberError, InvalidArgument, require_count
 from camber.base.float32 import at_full_precision
 from camber.linalg.algebra import Restricted
-from camber.linalg.arrays import convert, itemsize
+from camber.linalg.arrays import convert, device, itemsize
 from camber.linalg.derivatives import Scalar, constant, require_library
 from camber.linalg.kronecker.block import KroneckerBlock, MatrixMap, Run, moving_averages
 from camber.linalg.kronecker.damping import Damping, by_block, by_name, identity_blocks

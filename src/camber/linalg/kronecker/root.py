@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from array_api_compat import array_namespace, device
+from array_api_compat import array_namespace
 
 from camber.base.errors import InvalidArgument
+from camber.linalg.arrays import device
 from camber.linalg.derivatives import Scalar
 from camber.linalg.layout import Array
 
