@@ -346,6 +346,15 @@ def test_a_handle_shows_the_other_hooks_of_its_node(register):
     assert hooks.has_node_hook(node)
 
 
+@uses("_current_graph_task_id")
+def test_a_node_gives_all_its_gradients_within_a_pass_that_does_not_need_them():
+    x, y, other, found = leaf(3), leaf(3), leaf(1), []
+    node, rows, start = (x * y).grad_fn, torch.randn(2, 3).double(), 2 * other
+    start.register_hook(lambda _: found.append(torch.vmap(lambda c: graph.run_node(node, c))(rows)))
+    torch.autograd.grad(start, other)
+    torch.testing.assert_close(found[0], (rows * y, rows * x))
+
+
 @uses("_current_autograd_node _autograd _get_current_graph_task_keep_graph")
 @pytest.mark.parametrize("keeps", [True, False])
 def test_a_hook_can_ask_for_its_node_and_whether_the_graph_is_kept(keeps):

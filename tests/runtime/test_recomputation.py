@@ -186,6 +186,17 @@ def test_the_zoo_in_recomputed_blocks_and_a_tiny_budget(name):
     )
 
 
+@pytest.mark.parametrize("kind", [camber.Hessian, camber.GGN])
+def test_products_of_recomputed_blocks_are_right_within_a_backward_pass(kind):
+    model, batch = Stack(["plain", "custom"]), (torch.randn(4, 5).double(), torch.arange(4) % 3)
+    dense = kind(camber.Objective(model, LOSS, batch)).to_dense()
+    model.reentrant = False
+    A, v = kind(camber.Objective(model, LOSS, batch)), torch.randn_like(dense[0]).requires_grad_()
+    damped, ones = dense + 9 * torch.eye(len(v)), torch.ones_like(v)
+    found = [torch.autograd.grad(y.sum(), v)[0] for y in (A @ v, camber.solve(A, v, damping=9).x)]
+    assert_same(found, [dense @ ones, torch.linalg.solve(damped, ones)], 1e-7)
+
+
 def test_batch_norm_keeps_its_statistics_when_recomputed():
     layers = [nn.Sequential(nn.Linear(5, 5), nn.BatchNorm1d(5), nn.Tanh()) for _ in range(6)]
     model, batch = nn.Sequential(*layers).double(), (torch.randn(4, 5).double(), torch.arange(4))

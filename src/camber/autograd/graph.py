@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import Variable
 from torch.autograd.graph import get_gradient_edge
 
 Node = Any
@@ -146,9 +147,32 @@ def _reader(field: str) -> str:
     return "saved_tensors" if field == "_saved_tensors" else field
 
 
+def _call(node: Node, cotangents: Sequence[Tensor | None]) -> Any:
+    """Calls a node that is written in C++, for all its gradients.
+
+    Within `autograd.grad`, as when a product is differentiated, such a node leaves out what that
+    pass does not need. So it is then called from a pass of its own, which asks for everything.
+    """
+    if torch._C._current_graph_task_id() < 0:
+        return node(*cotangents)
+    results, is_recording = [], torch.is_grad_enabled()
+
+    def run(_: Tensor) -> None:
+        with torch.set_grad_enabled(is_recording):
+            results.append(node(*cotangents))
+
+    leaf = torch.empty(0, device="cpu", requires_grad=True)
+    leaf.register_hook(run)
+    # `backward()` refuses to run under `torch.vmap`.
+    Variable._execution_engine.run_backward(
+        (leaf,), (leaf.detach(),), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+    return results[0]
+
+
 def run_node(node: Node, *cotangents: Tensor | None) -> tuple[Any, ...]:
     """The gradients at the node's inputs, not yet summed over the axes that were broadcast."""
-    results = node.apply(*cotangents) if python_function(node) else node(*cotangents)
+    results = node.apply(*cotangents) if python_function(node) else _call(node, cotangents)
     results = results if isinstance(results, tuple) else (results,)
     if python_function(node):
         return results
@@ -174,7 +198,7 @@ def step_back(
         )
         edges = [edge for edge in edges if edge[0] is not None]
     else:
-        results = node(*cotangents)
+        results = _call(node, cotangents)
         results = results if isinstance(results, tuple) else (results,)
     for (source, index), gradient in zip(edges, results, strict=True):
         if source is not None and gradient is not None:
