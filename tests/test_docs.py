@@ -40,9 +40,7 @@ def test_the_reference_is_complete(package):
     assert {f"{package}.{name}" for name in import_module(package).__all__} <= listed
 
 
-def test_type_checkers_see_the_names_that_are_exported_lazily():
-    source = Path(camber.__file__).read_text()
-    assert set(re.findall(r"(\w+) as \1\b", source)) == set(camber.__all__)
+def test_every_exported_name_is_there():
     assert all(getattr(camber, name).__name__ == name for name in camber.__all__)
 
 

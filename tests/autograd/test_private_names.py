@@ -392,6 +392,16 @@ def test_a_module_reads_its_parameters_and_buffers_from_two_tables():
     assert norm.running_mean is mean
 
 
+@uses("_non_persistent_buffers_set")
+def test_a_module_lists_the_buffers_that_it_does_not_save():
+    norm = nn.BatchNorm1d(2)
+    norm.register_buffer("table", torch.ones(2), persistent=False)
+    assert set(modules.unsaved_buffers(norm)) == set(dict(norm.named_buffers())) - {
+        *norm.state_dict()
+    }
+    assert modules.unsaved_buffers(norm)["table"] is norm.table
+
+
 @uses("_forward_hooks _forward_pre_hooks _global_forward_hooks _global_forward_pre_hooks")
 def test_each_kind_of_forward_hook_is_listed():
     layer, everywhere = nn.Tanh(), nn.modules.module

@@ -214,6 +214,15 @@ def test_a_saved_result_holds_nothing_of_an_earlier_call():
     assert file.tell() < 1.01 * result.nbytes
 
 
+@pytest.fixture
+def _ctrl_c():
+    """A process that a shell starts in the background ignores the signal."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("_ctrl_c")
 @pytest.mark.parametrize("call", range(1, 5))
 def test_ctrl_c_leaves_the_model_and_pytorch_as_they_were(call):
     calls = []

@@ -21,6 +21,16 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def unsaved_buffers(module: nn.Module) -> dict[str, Any]:
+    """Those of the module's own buffers that `state_dict` leaves out."""
+    return {n: x for n, x in module._buffers.items() if n in module._non_persistent_buffers_set}
+
+
+def own_forward_hooks(module: nn.Module) -> list[Any]:
+    """The functions that were registered to run before and after this module's forward."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
 def forward_hooks(module: nn.Module) -> list[int]:
     """The keys of the hooks that run with the module's forward, the global ones included."""
     everywhere = nn.modules.module

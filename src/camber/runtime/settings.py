@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from camber.autograd.modules import own_forward_hooks, unsaved_buffers
 from camber.runtime.isolation import records
 
 _WIDENED = 2**20  # The entries that a checksum holds as 64-bit integers at a time.
@@ -25,13 +26,7 @@ def settings_of(model: nn.Module) -> dict[str, int]:
     found: dict[str, int] = {}
     for path, module in model.named_modules():
         own = {n: x for n, x in vars(module).items() if n not in records.MODULE_TABLES}
-        own |= {
-            n: module._buffers[n] for n in module._non_persistent_buffers_set & {*module._buffers}
-        }
-        own["forward hooks"] = [
-            *module._forward_pre_hooks.values(),
-            *module._forward_hooks.values(),
-        ]
+        own |= {**unsaved_buffers(module), "forward hooks": own_forward_hooks(module)}
         own.pop("training", None)
         for name, value in own.items():
             for key, described in _described(f"{path}.{name}".lstrip("."), value, _DEPTH):
