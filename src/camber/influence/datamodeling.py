@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 from array_api_compat import is_array_api_obj
-from scipy.stats import rankdata
 
 from camber.base.errors import InvalidArgument
 from camber.linalg.arrays import to_numpy
@@ -39,6 +38,8 @@ def lds(scores: Any, masks: Any, values: Any) -> float:
         raise InvalidArgument("masks must hold only 0 and 1, for two subsets or more.")
     if not (np.isfinite(scores).all() and np.isfinite(values).all()):
         raise InvalidArgument("The scores or the values hold NaN or infinity.")
+    from scipy.stats import rankdata  # Late, as it takes a second.
+
     middle = (len(masks) + 1) / 2
     predicted, measured = (rankdata(x, axis=0) - middle for x in ((1 - masks) @ scores.T, values))
     lengths = np.linalg.norm(predicted, axis=0) * np.linalg.norm(measured, axis=0)

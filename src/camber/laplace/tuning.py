@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.interpolate import CubicSpline
 
 # Powers of ten, relative to the evidence's choice. At the last, the prediction is the point's.
 _EXPONENTS = np.arange(-4, 8.1, 0.5)
@@ -23,6 +22,8 @@ def best_multiple(sums_at: Callable[[Sequence[float]], np.ndarray], noise: float
         sums_at: Gives a row of a `Scorer`'s sums for each multiple.
         noise: That of a Gaussian, or `None` for the best one, which has a closed form.
     """
+    from scipy.interpolate import CubicSpline  # Late, as it takes half a second.
+
     fine = np.linspace(_EXPONENTS[0], _EXPONENTS[-1], 50 * (len(_EXPONENTS) - 1) + 1)
     sums = sums_at((10**_EXPONENTS).tolist())
     losses, noises = sums[:, 0], None
