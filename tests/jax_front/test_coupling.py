@@ -86,6 +86,21 @@ def test_a_squeeze_that_renumbers_the_axes_of_one_sample_is_seen(layer):
     assert not can_be_split(lambda w, x: layer(w * x[:, None] * X[:3]).reshape(len(x), -1))
 
 
+def scaling(backward):
+    """w · x, with `backward(w, x, g)` as its derivative."""
+    function = jax.custom_vjp(jnp.multiply)
+    function.defvjp(lambda w, x: (w * x, (w, x)), lambda saved, g: backward(*saved, g))
+    return function
+
+
+def test_a_custom_derivative_is_split_only_if_a_weight_gets_a_plain_sum():
+    assert can_be_split(scaling(lambda w, x, g: (2 * (x * g).sum() / 2, w * g)))
+    assert can_be_split(scaling(lambda w, x, g: (jnp.tensordot(x, g, 2), w * g)))
+    assert not can_be_split(scaling(lambda w, x, g: (((x - x.mean(0)) * g).sum(), w * g)))
+    assert not can_be_split(scaling(lambda w, x, g: ((x * g).mean(0).sum(), w * g)))
+    assert not can_be_split(scaling(lambda w, x, g: ((x * g).sum(), w * g / len(g))))
+
+
 def test_a_squeeze_that_changes_nothing_is_split():
     def apply(w, x):
         return jax.nn.softmax((w * x[:, None]).squeeze(), -1) @ X[:3, :1]

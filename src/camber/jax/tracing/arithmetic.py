@@ -20,11 +20,20 @@ from camber.jax.tracing.graph import (
     Op,
     bodies,
     content,
+    derivative_rule,
     flatten,
     parameter,
+    rule_inputs,
 )
 from camber.jax.tracing.lanes import ELEMENTWISE, REDUCTIONS
-from camber.jax.tracing.sample_axis import LARGEST_INSPECTED, Proof, Samples, prove, uniform_axes
+from camber.jax.tracing.sample_axis import (
+    LARGEST_INSPECTED,
+    RULE,
+    Proof,
+    Samples,
+    prove,
+    uniform_axes,
+)
 
 Label = tuple[Hashable, bool]  # How a value is computed, and whether it may depend on the samples.
 
@@ -49,8 +58,8 @@ def arithmetic(graph: Graph, parameters: int, size: int) -> Hashable:
 class _Summary:
     """Without a `proof`, each value is one sample's share as it is."""
 
-    def __init__(self, graph: Graph, proof: Proof | None) -> None:
-        self._graph, self._proof = graph, proof
+    def __init__(self, graph: Graph, proof: Proof | None, *, is_rule: bool = False) -> None:
+        self._graph, self._proof, self._is_rule = graph, proof, is_rule
 
     def outputs(self, inputs: Sequence[Label]) -> tuple[Label, ...]:
         graph, constants = self._graph, self._graph.literals | self._graph.captured
@@ -76,7 +85,17 @@ class _Summary:
 
     def _body(self, op: Op, number: int, body: Any) -> "_Summary":
         proof = self._proof.inner.get((op, number)) if self._proof else None
-        return _Summary(proof.graph if proof else flatten(body), proof)
+        return _Summary(proof.graph if proof else flatten(body), proof, is_rule=self._is_rule)
+
+    def _rule(self, op: Op, flags: list[bool]) -> Hashable:
+        """A custom derivative can read the batch size where its function does not."""
+        proof = self._proof.inner.get((op, RULE)) if self._proof else None
+        try:
+            graph = proof.graph if proof else derivative_rule(op, self._graph.types)
+        except Exception as error:  # the rule raises again if the function is ever differentiated
+            return type(error)
+        inputs = enumerate([*flags, *[True] * (len(graph.inputs) - len(flags))])
+        return _Summary(graph, proof, is_rule=True).outputs(list(inputs))
 
     def _share(self, value: int) -> dict[int, int]:
         """The lengths of one sample's share, by axis, but for those of 1."""
@@ -103,10 +122,13 @@ class _Summary:
             count = len(getattr(body, "jaxpr", body).invars)
             inputs = list(enumerate(_varying_in_body(op, flags) or [False] * count))
             details.append(self._body(op, number, body).outputs(inputs))
+        is_custom = op.name in CUSTOM_JVP + CUSTOM_VJP and not self._is_rule
+        if is_custom and any(flags) and rule_inputs(op, types):
+            details.append(self._rule(op, flags))
         if op.name == "scan":
             details.append(self._steps(op))
         if op.name in REDUCTIONS or op.name == "dot_general":  # ones(N).sum() is the batch size
-            details.append(math.prod(types[op.inputs[0]].shape[a] for a in _axes(op, 0)[0]))
+            details.append(math.prod(self._share(op.inputs[0]).get(a, 1) for a in _axes(op, 0)[0]))
         if any(flags) and next(bodies(op.params), None) is None:
             details += self._geometry(op, flags)
         return details

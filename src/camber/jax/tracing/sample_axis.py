@@ -49,8 +49,18 @@ class Unknown:
     cause: str
 
 
+@dataclass(frozen=True)
+class Summed(Unknown):
+    """The value is a sum with one term for each sample, as the gradient of a weight is."""
+
+
 State = Samples | Shared | Unknown
 
+RULE = -1  # stands for a custom derivative rule among the numbers of an operation's bodies
+_LINEAR = frozenset({
+    "add", "add_any", "broadcast_in_dim", "convert_element_type", "copy", "neg", "reduce_sum",
+    "reshape", "squeeze", "sub", "transpose",
+})  # fmt: skip
 LARGEST_INSPECTED = 2**20  # entries of a captured array that is searched for uniform axes
 
 
@@ -117,7 +127,7 @@ class Proof:
         if op.name == "gather" and (state := self._own_rows(op)):
             return state
         if unknown := [state for state in states if isinstance(state, Unknown)]:
-            return unknown[0]
+            return unknown[0] if _keeps_sum(op, states) else Unknown(unknown[0].cause)
         if op.name in CUSTOM_JVP + CUSTOM_VJP:
             return self._custom(op, states)
         if op.name == "cond" and isinstance(states[0], Shared):
@@ -139,7 +149,7 @@ class Proof:
             return Shared(frozenset(lanes))
         if lanes and len(carried) == 1:
             return Samples(lanes[0], carried.pop())
-        return Unknown(op.name)
+        return Summed(op.name) if _sums_samples(op, states) else Unknown(op.name)
 
     def _reshape(self, state: State, old: tuple[int, ...], new: tuple[int, ...]) -> State:
         """The axis of `new` whose span of strides contains the samples' or a uniform axis's."""
@@ -172,7 +182,7 @@ class Proof:
         results = self._inner(op, states)
         moving = [states[k] for k in rule_inputs(op, types)]
         # Rules may call each other without end, but camber takes two derivatives at most.
-        if self.order == 2 or not any(isinstance(state, Samples) for state in moving):
+        if self.order == 2 or not moving or not any(isinstance(x, Samples) for x in states):
             return results
         real = [state for state, i in zip(results, op.outputs, strict=True) if is_real(types[i])]
         given, expected = (moving, real) if op.name in CUSTOM_JVP else (real, moving)
@@ -181,9 +191,12 @@ class Proof:
             rule = derivative_rule(op, types)
         except Exception:  # the rule raises again if the function is ever differentiated
             return Unknown("a custom derivative")
-        derived = Proof(rule, self.size, self.order + 1).outputs(states + vectors)
-        for found, wanted in zip(derived, expected, strict=True):
+        self.inner[op, RULE] = proof = Proof(rule, self.size, self.order + 1)
+        for found, wanted in zip(proof.outputs(states + vectors), expected, strict=True):
             if isinstance(wanted, Samples) and _join([found, wanted], "") != wanted:
+                return Unknown("a custom derivative")
+            is_of_weight = op.name in CUSTOM_VJP and isinstance(wanted, Shared)
+            if is_of_weight and not isinstance(found, Shared | Summed):
                 return Unknown("a custom derivative")
         return results
 
@@ -228,6 +241,24 @@ class Proof:
         return Samples(min(set(range(rank)) - set(numbers.offset_dims)), operand.repeat)
 
 
+def _sums_samples(op: Op, states: list[State]) -> bool:
+    first, other = states[0], states[-1]
+    if not (isinstance(first, Samples) and isinstance(other, Samples)):
+        return False
+    if op.name == "dot_general":
+        pairs = zip(*op.params["dimension_numbers"][0], strict=True)
+        return (first.axis, other.axis) in pairs and first.repeat == other.repeat
+    return op.name == "reduce_sum" and first.axis in op.params["axes"]
+
+
+def _keeps_sum(op: Op, states: list[State]) -> bool:
+    """Whether the operation is linear in inputs that are sums over the samples."""
+    kinds = [type(state) for state in states]
+    if op.name in ("mul", "div"):
+        return kinds == [Summed, Shared] or (op.name == "mul" and kinds == [Shared, Summed])
+    return op.name in _LINEAR and set(kinds) == {Summed}
+
+
 def _is_constant(value: int, graph: Graph) -> bool:
     used = {value}.union(*(op.inputs for op in graph.needed([value])))
     return used.isdisjoint(graph.inputs)
@@ -250,7 +281,7 @@ def _lies_along(state: State, shape: tuple[int, ...], axis: int | None) -> bool:
 def _join(states: Sequence[State], cause: str) -> State:
     """What is known of a value that may be any one of these."""
     if unknown := [state for state in states if isinstance(state, Unknown)]:
-        return unknown[0]
+        return Unknown(unknown[0].cause)
     carriers = {state for state in states if isinstance(state, Samples)}
     uniform = [state.uniform for state in states if isinstance(state, Shared)]
     if not carriers:
