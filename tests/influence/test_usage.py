@@ -168,6 +168,19 @@ def test_top_is_the_extreme_of_the_scores(k, largest, micro_batch):
     assert torch.equal(indices, expected.indices)
 
 
+def test_class_weights_from_the_batch_do_not_reach_a_query(problem):
+    def forward(model, batch):
+        weights = 1 / (1 + batch[1].bincount(minlength=3)).double()
+        return F.cross_entropy(model(batch[0]), batch[1], weights, reduction="sum")
+
+    queries = camber.Objective(problem.model, None, problem.batch, forward=forward)
+    scores, g = (
+        camber.Influence(problem.objective(), None).scores(queries),
+        problem.sample_gradients,
+    )
+    assert_near(scores, g / 2 @ g.T / 11)
+
+
 def test_a_query_has_its_own_measurement(problem):
     def margins(logits, labels):
         others = logits.masked_fill(F.one_hot(labels, 3).bool(), -math.inf)

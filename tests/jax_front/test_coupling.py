@@ -202,3 +202,18 @@ def test_dropout_with_a_key_for_each_sample_is_split():
         return w * x * jax.vmap(lambda key: jax.random.bernoulli(key, 0.5, (3,)))(keys)
 
     assert can_be_split(apply, data=((X, jax.random.split(jax.random.key(0), 6)), Y))
+
+
+@pytest.mark.parametrize(
+    "change", [lambda g: jnp.clip(g, -0.1, 0.1), lambda g: g / jnp.linalg.norm(g), jnp.nan_to_num]
+)
+def test_a_backward_rule_must_be_linear(change):
+    layer = scaling(lambda w, x, g: ((x * g).sum(), change(w * g)))
+    objective = cj.Objective(
+        lambda w, x: repeated(lambda h: layer(1.0, h), w * x, 1), square, 2.0, (X, Y)
+    )
+    if change is jnp.nan_to_num:
+        close(cj.GGN(objective) @ np.ones(1), [2 * (X**2).sum(1).mean()])
+        return
+    with pytest.raises(CamberError, match="not linear"):
+        cj.GGN(objective) @ np.ones(1)

@@ -21,6 +21,7 @@ from camber.jax.meshes import untyped, without_typed_shardings
 from camber.jax.tracing import sample_axis
 from camber.jax.tracing.arithmetic import arithmetic
 from camber.jax.tracing.graph import OUTPUT, Graph, Op, content, fingerprint, has_custom_vjp, trace
+from camber.jax.tracing.linearity import nonlinear_rule
 from camber.jax.tracing.softmax import stabilised
 from camber.jax.trees import (
     Leaves,
@@ -251,6 +252,14 @@ class Functions:
             )
             for graph, model in self._traces.values()
         )
+
+    def require_linear_rules(self) -> None:
+        for graph, _ in self._traces.values():
+            if name := nonlinear_rule(graph, graph.inputs[: self._count]):
+                raise CamberError(
+                    f"The backward rule of a custom_vjp applies `{name}` to the cotangent, as "
+                    "clipping does. That is not linear, so it defines no derivative. Remove it."
+                )
 
     def largest_output(self) -> int:
         """The most entries that `apply` returns for a batch that was traced."""

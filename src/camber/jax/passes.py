@@ -175,6 +175,7 @@ class Passes:
             )
 
     def require_parameters(self) -> None:
+        """Refuses an objective that has no derivative in them."""
         parts = (self.functions,) if self.reads_output else (self.functions, self.penalty)
         if not any(part and part.uses_parameters(self.reads_output) for part in parts):
             what = "output" if self.reads_output else "loss"
@@ -183,6 +184,10 @@ class Passes:
                 "apply must use its first argument, not a copy of the parameters that it closes "
                 "over, and not only under stop_gradient."
             )
+        if "is linear" not in self._known:
+            for part in filter(None, parts):
+                part.require_linear_rules()
+            self._known["is linear"] = True
 
     @in_full_float32
     def require_independent(self, what: str) -> None:

@@ -25,6 +25,13 @@ def shares_a_pass(loss: BatchLoss, objective: Objective) -> bool:
     return is_by_sample or isinstance(loss, KnownLoss | GeneralLoss)
 
 
+def may_see_others(micro_batch: MicroBatch) -> bool:
+    """Whether its queries can run alone, and no trace has proved that this would change nothing."""
+    batch, count = micro_batch.batch, micro_batch.samples
+    is_unproved = count > 1 and micro_batch.labels is None
+    return is_unproved and bool(batches.lengths(batch)) and batches.is_regular(batch, count)
+
+
 def own_cotangents(loss: BatchLoss) -> Tensor:
     """The gradient of each sample's own loss in its rows of the output."""
     if isinstance(loss, GeneralLoss):  # A call for each sample is cheap beside the model.

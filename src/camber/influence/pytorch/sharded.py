@@ -16,6 +16,7 @@ from camber.base.errors import CamberError
 from camber.capture.capture import Gradients
 from camber.influence.directions import Directions
 from camber.influence.inverse import Inverse
+from camber.influence.pytorch.measurement import shares_a_pass
 from camber.influence.pytorch.products import Products
 from camber.influence.pytorch.source import TorchSource
 from camber.linalg.layout import Layout
@@ -24,6 +25,7 @@ from camber.objective.objective import Objective
 from camber.per_sample.gradient import SampleGradient
 from camber.quantities.quadratic_form import QuadraticForm
 from camber.runtime import ranks
+from camber.runtime.micro_batch import MicroBatch
 from camber.runtime.plan import Plan
 from camber.runtime.shards.dealt import DealtKronecker
 
@@ -81,8 +83,10 @@ class ShardedSource(TorchSource):
             found[name] = self._joined([self.like.new_zeros(0, *shape), *map(received.pop, keys)])
         return found
 
-    def _postpone(self) -> None:
-        refuse("queries whose loss is not one of PyTorch's")
+    def _postpones(self, micro_batch: MicroBatch) -> bool:
+        if not shares_a_pass(micro_batch.loss, self._objective):
+            refuse("queries whose loss is not one of PyTorch's")
+        return False
 
     @contextmanager
     def _inner_products(

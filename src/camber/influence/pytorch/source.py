@@ -19,7 +19,12 @@ from camber.influence.directions import Directions
 from camber.influence.inverse import Inverse
 from camber.influence.projection import Projection
 from camber.influence.pytorch.features import Features
-from camber.influence.pytorch.measurement import own_cotangents, separate, shares_a_pass
+from camber.influence.pytorch.measurement import (
+    may_see_others,
+    own_cotangents,
+    separate,
+    shares_a_pass,
+)
 from camber.influence.pytorch.products import Products
 from camber.influence.pytorch.stream import Stream, checksum
 from camber.influence.pytorch.terms import term_products
@@ -235,8 +240,9 @@ class TorchSource:
         filled = [tensor for tensor in tensors if len(tensor)] or tensors[:1]
         return filled[0] if len(filled) == 1 else torch.cat(filled)
 
-    def _postpone(self) -> None:
-        """Called before some queries are put off, as each needs a pass of its own."""
+    def _postpones(self, micro_batch: MicroBatch) -> bool:
+        """Whether these queries are put off, as each needs a pass of its own."""
+        return not shares_a_pass(micro_batch.loss, self._objective) or may_see_others(micro_batch)
 
     def _inner_products(self, directions: Directions, per: str) -> AbstractContextManager[Any]:
         if self._group is not None:
@@ -325,8 +331,7 @@ class _Window:
         offset, samples = micro_batch.offset, micro_batch.samples
         chosen = slice(max(self._first - offset, 0), min(self._stop - offset, samples))
         source, objective = self._source, self._source._objective
-        if source._is_queries and not shares_a_pass(micro_batch.loss, objective):
-            source._postpone()
+        if source._is_queries and source._postpones(micro_batch):
             self._postponed += [
                 (positions[n : n + 1], separate(micro_batch, n, objective))
                 for n in range(chosen.start, chosen.stop)
