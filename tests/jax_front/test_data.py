@@ -98,7 +98,7 @@ def test_the_batch_with_a_nan_is_named():
         ({"data": [X, X]}, "single_batch"),
         ({"data": None}, "must be a batch"),
         ({"loss": lambda o, y: cross_entropy(o, y).mean()}, "one value per sample"),
-        ({"loss": None}, "loss must be a function"),
+        ({"loss": 3}, "loss must be a function"),
         ({"params": {**PARAMS, "step": np.zeros(1, int)}}, "'step' is of type int"),
         ({"params": {**PARAMS, "first.w": 1.0}}, "Two parameters"),
         ({"data": loader().dataset}, "Wrap it in a DataLoader"),

@@ -8,7 +8,6 @@ from jax.flatten_util import ravel_pytree
 
 import camber
 import camber.jax as cj
-from camber.jax.outputs import ntk
 from tests.jax_front.problems import batches, close, cross_entropy, dense_mlp, flat, mlp, problem
 
 PARAMS, X, Y = problem()
@@ -58,9 +57,9 @@ def test_the_jacobian_and_the_tangent_kernel():
     jacobian = cj.Jacobian(objective)
     close(jacobian @ PARAMS, J @ point)
     close(jacobian.T @ np.arange(40.0), np.arange(40) @ J)
-    close(ntk(objective, None, "full"), J @ J.T)
+    close(camber.ntk(objective, None, "full"), J @ J.T)
     other = cj.Objective(apply, loss, PARAMS, (X[5:], Y[5:]))
-    close(ntk(objective, other, "trace"), J.reshape(10, -1) @ J.reshape(10, -1)[5:].T)
+    close(camber.ntk(objective, other, "trace"), J.reshape(10, -1) @ J.reshape(10, -1)[5:].T)
 
 
 def test_an_output_without_the_samples_first_has_no_jacobian():

@@ -51,8 +51,12 @@ class Columns(NamedTuple):
 
         if self.count == 1:
             return term(self.at(jnp.arange(1)))
-        traced, shapes = jax.make_jaxpr(of_numbers, return_shape=True)(jnp.arange(1))
-        steps = -(-self.count // max(1, workspace // max(1, footprint(traced))))
+        traced, shapes = jax.make_jaxpr(of_numbers, return_shape=True)(jnp.arange(2))
+        each = footprint(traced) // 2
+        if each * self.count > workspace:
+            # Arrays like the parameters are made once for a chunk, whatever its size.
+            each = footprint(jax.make_jaxpr(of_numbers)(jnp.arange(3))) - footprint(traced)
+        steps = -(-self.count // max(1, workspace // max(1, each)))
         if steps == 1:
             return term(self.at(jnp.arange(self.count)))
 
