@@ -28,7 +28,8 @@ def shares_a_pass(loss: BatchLoss, objective: Objective) -> bool:
 def may_see_others(micro_batch: MicroBatch) -> bool:
     """Whether its queries can run alone, and no trace has proved that this would change nothing."""
     batch, count = micro_batch.batch, micro_batch.samples
-    is_unproved = count > 1 and micro_batch.labels is None
+    # A coupling that was found has been refused, or accepted by `coupled`.
+    is_unproved = count > 1 and micro_batch.labels is None and not micro_batch.coupling
     return is_unproved and bool(batches.lengths(batch)) and batches.is_regular(batch, count)
 
 

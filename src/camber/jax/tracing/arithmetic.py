@@ -93,7 +93,7 @@ class _Summary:
         try:
             graph = proof.graph if proof else derivative_rule(op, self._graph.types)
         except Exception as error:  # the rule raises again if the function is ever differentiated
-            return type(error)
+            return type(error).__name__
         inputs = enumerate([*flags, *[True] * (len(graph.inputs) - len(flags))])
         return _Summary(graph, proof, is_rule=True).outputs(list(inputs))
 
