@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 # One launch runs several commands, as starting the processes takes longer than the reports.
 DRIVER = """
-import json, sys
+import json, sys, time
 import torch.distributed as dist
 from camber.cli import main
 
@@ -20,6 +20,7 @@ rank = dist.get_rank()
 for index, arguments in enumerate(json.loads(sys.argv[1])):
     main(["report", "--effort", "low", "--out", f"out{index}-rank{rank}", *arguments])
 dist.destroy_process_group()
+time.sleep(0.5)  # As the command does for a group of its own.
 """
 
 

@@ -2,8 +2,8 @@
 
 import copy
 import faulthandler
-import gc
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -289,10 +289,10 @@ def errors(folder):
 
 if __name__ == "__main__":
     meeting, rank, size, *checks = sys.argv[1:]
-    faulthandler.dump_traceback_later(280, exit=True)
     dist.init_process_group("gloo", f"file://{meeting}", rank=int(rank), world_size=int(size))
     for check in checks:
+        faulthandler.dump_traceback_later(280, exit=True)
         globals()[check](Path(meeting).parent)
         print(check, "holds", flush=True)
-    gc.collect()  # See `influence_worker`.
     dist.destroy_process_group()
+    time.sleep(0.5)  # For gloo's threads: see `_process_group` in camber.cli.commands.

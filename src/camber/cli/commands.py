@@ -3,6 +3,7 @@
 import os
 import random
 import sys
+import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -157,3 +158,6 @@ def _process_group(device: torch.device | None) -> Iterator[Any]:
         yield dist.group.WORLD
     finally:
         dist.destroy_process_group()
+        # Gloo's threads free the last tensors, and abort the process if Python is shutting down by
+        # then. They cannot be joined, as DTensor's caches keep the group alive.
+        time.sleep(0.5)
