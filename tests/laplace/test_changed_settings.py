@@ -64,3 +64,10 @@ def test_a_changed_setting_is_named(tmp_path):
     train.model.temperature = 3
     with pytest.warns(camber.CamberWarning, match="temperature"):
         influence.scores(train)
+
+
+def test_any_tensor_may_be_an_attribute():
+    model, (x, y) = Configured(), classification()
+    model.others = [torch.zeros(2, 2).to_sparse(), torch.ones(2).cfloat().conj(), torch.ones(0)]
+    posterior = camber.Laplace(camber.Objective(model, nn.CrossEntropyLoss(), (x, y)))
+    assert_near(posterior.predict(x).mean, model(x))

@@ -52,7 +52,7 @@ def _plain(value: Any, depth: int) -> Any:
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return value.shape, zlib.crc32(value.tobytes())
     if type(value) is Tensor:  # One that has a gradient was computed from the parameters.
-        is_read = value.numel() and not (value.requires_grad or value.is_meta)
+        is_read = not (value.requires_grad or value.is_meta or value.is_nested)
         return (tuple(value.shape), int(checksum(value))) if is_read else None
     if depth and isinstance(value, set | frozenset):
         return sorted(repr(_plain(item, depth - 1)) for item in value)
@@ -66,6 +66,11 @@ def _plain(value: Any, depth: int) -> Any:
 def checksum(tensor: Tensor) -> Tensor:
     """Weighted sums of the entries' bits by row and by column, so no tensor leaves its device."""
     tensor = tensor if tensor.layout == torch.strided else tensor.to_sparse().coalesce().values()
+    tensor = tensor.int_repr() if tensor.is_quantized else tensor.resolve_conj().resolve_neg()
+    if not tensor.numel():
+        return torch.zeros((), dtype=torch.long, device=tensor.device)
+    if tensor.numel() == 1:  # It counts as contiguous with any stride, which `view` rejects.
+        tensor = tensor.new_empty(tensor.shape).copy_(tensor.detach())
     bits = tensor.contiguous().flatten().view(_INTEGERS.get(tensor.element_size(), torch.int32))
     rows = bits.view(len(tensor) if tensor.ndim > 1 else 1, -1)
     parts = (part.long() for part in rows.split(max(_WIDENED // rows.shape[1], 1)))
