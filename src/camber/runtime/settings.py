@@ -26,12 +26,18 @@ def settings_of(model: nn.Module) -> dict[str, int]:
     found: dict[str, int] = {}
     for path, module in model.named_modules():
         own = {n: x for n, x in vars(module).items() if n not in records.MODULE_TABLES}
-        own |= {**unsaved_buffers(module), "forward hooks": own_forward_hooks(module)}
-        own.pop("training", None)
+        hooks = [hook for hook in own_forward_hooks(module) if not _only_observes(hook)]
+        own |= {**unsaved_buffers(module), "forward hooks": hooks}
+        own = {n: x for n, x in own.items() if n not in ("training", "name_or_path")}
         for name, value in own.items():
             for key, described in _described(f"{path}.{name}".lstrip("."), value, _DEPTH):
                 found[key] = zlib.crc32(repr(described).encode())
     return found
+
+
+def _only_observes(hook: Any) -> bool:
+    """Hugging Face leaves such hooks behind once it has been asked for hidden states."""
+    return getattr(hook, "__name__", None) == "output_capturing_hook"
 
 
 def _described(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
