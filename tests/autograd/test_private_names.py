@@ -276,7 +276,10 @@ def test_observing_does_not_import_the_compiler():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-@uses("_checkpoint_without_reentrant_generator _composable _dynamo")
+@uses(
+    "_checkpoint_without_reentrant_generator _checkpoint_without_reentrant_generator_impl "
+    "_composable _dynamo"
+)
 @pytest.mark.parametrize("use_reentrant", [True, False])
 @pytest.mark.slow
 def test_checkpoints_and_compiled_functions_become_plain_calls(use_reentrant):

@@ -19,6 +19,15 @@ from torch import Tensor
 Checkpoint = Callable[[], AbstractContextManager[None]]
 
 _CHECKPOINT_MODULES = checkpointing.__name__, "torch.distributed._composable.checkpoint_activation"
+# Newer versions of PyTorch call the first name, and keep the second as a wrapper around it.
+_GENERATOR = next(
+    name
+    for name in (
+        "_checkpoint_without_reentrant_generator_impl",
+        "_checkpoint_without_reentrant_generator",
+    )
+    if hasattr(checkpointing, name)
+)
 
 # The switches hold for the whole process: the first thread sets them, and the last one resets them.
 _threads: dict[int, list[Checkpoint]] = {}
@@ -47,7 +56,7 @@ def eager(checkpoint: Checkpoint) -> Iterator[None]:
 def _switch_on() -> None:
     _replace(checkpointing.CheckpointFunction, "apply", _call_plainly)
     for module in filter(None, map(sys.modules.get, _CHECKPOINT_MODULES)):
-        _replace(module, "_checkpoint_without_reentrant_generator", _surround)
+        _replace(module, _GENERATOR, _surround)
     if "torch._dynamo" in sys.modules:
         _undo.enter_context(torch.compiler.set_stance("force_eager"))
 
