@@ -120,7 +120,7 @@ def failures():
     with pytest.raises(camber.CamberError, match="not finite"):
         camber.collect(sharded, camber.Variance())
     with pytest.raises(
-        camber.CamberError, match="not finite" if dist.get_rank() else "Another rank"
+        camber.CamberError, match="not finite" if dist.get_rank() else "Rank 1 failed: .*not finite"
     ):
         camber.eigh(camber.Hessian(sharded))
     uneven = (torch.randn(3, 2 + dist.get_rank(), 4).double(), None)
