@@ -168,7 +168,9 @@ class BlockwiseGradientGraph:
             def is_inside(node: Node) -> bool:
                 return node in block or bool(node.next_functions and creation_order(node) >= first)
 
-            seeds = _add({}, ((_edge(gradient), tangent) for gradient, tangent in pairs))
+            # In PyTorch 2.11, a custom function's node dies with its tensor unless an edge owns it.
+            owners = [(get_gradient_edge(gradient), tangent) for gradient, tangent in pairs]
+            seeds = _add({}, (((edge.node, edge.output_nr), x) for edge, x in owners))
             del found, pairs
             with torch.no_grad():
                 left = _backpropagate(seeds, is_inside)
