@@ -8,6 +8,7 @@ import torch.distributed as dist
 from hypothesis import HealthCheck, settings
 
 from tests.devices import tensors_on
+from tests.versions import torchscript
 
 settings.register_profile(
     "quick",
@@ -63,6 +64,5 @@ def mesh(monkeypatch):
 
 @pytest.fixture
 def curvlinops():
-    if not hasattr(torch.jit, "script"):
-        pytest.skip("curvlinops does not import on a PyTorch without TorchScript")
+    torchscript()  # curvlinops does not import without it.
     return import_module("curvlinops")

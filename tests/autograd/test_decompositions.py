@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import camber
 from tests import zoo
 from tests.reference import Net, Problem, assert_near, classification, flat, mlp
+from tests.versions import torchscript
 
 
 def connectionist(output, target):
@@ -126,9 +127,10 @@ def test_a_strided_scatter_is_replaced_when_exported_and_refused_when_scripted()
     model, (x, y) = Net(run, body=mlp()).double(), classification()
     assert_near(gradient(torch.export.export(model, (x,)).module()), gradient(model))
     with pytest.raises(camber.CamberError, match="as_strided_scatter"):
-        gradient(torch.jit.trace(model, x))
-    with pytest.raises(camber.CamberError, match="as_strided_scatter"):
         camber.exact_hessian(F.cross_entropy(model(x), y), list(model.parameters()))
+    traced = torchscript().trace(model, x)
+    with pytest.raises(camber.CamberError, match="as_strided_scatter"):
+        gradient(traced)
 
 
 def test_an_operation_without_a_second_derivative_is_named():
@@ -353,7 +355,10 @@ def test_a_fused_norm_under_a_gradient_penalty(norm, graph):
         found = camber.exact_hessian(problem.run()[0], problem.parameters)
     else:
         objective = camber.Objective(
-            torch.jit.script(model), None, problem.batch, forward=lambda *args: penalty(*args)[0]
+            torchscript().script(model),
+            None,
+            problem.batch,
+            forward=lambda *args: penalty(*args)[0],
         )
         units = torch.eye(len(problem.gradient()), dtype=torch.float64)
         found = camber.Hessian(objective) @ units

@@ -129,7 +129,7 @@ def derivative_faults(sample, seen):
         found = torch.autograd.grad(
             root, leaves, cotangent, retain_graph=True, materialize_grads=True, **options
         )
-        return torch.cat([g.to_dense().flatten() for g in found])
+        return torch.cat([(g.to_dense() if g.is_sparse else g).flatten() for g in found])
 
     y = output()
     graph = walk(y)

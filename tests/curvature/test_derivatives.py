@@ -17,6 +17,7 @@ from torch.utils.cpp_extension import load_inline
 
 import camber
 from tests.reference import Net, Problem, assert_near, by_products, classification, flat, mlp
+from tests.versions import torchscript
 
 CROSS_ENTROPY = nn.CrossEntropyLoss()
 NORMS = {
@@ -88,7 +89,7 @@ def fourier_filter(self, x):
 def weight_normed():
     layer = nn.utils.parametrizations.weight_norm(nn.Linear(4, 5))
     model = nn.Sequential(layer, nn.Tanh(), nn.Linear(5, 3)).double()
-    return torch.jit.trace(model, torch.randn(2, 4).double())
+    return torchscript().trace(model, torch.randn(2, 4).double())
 
 
 MODELS = {

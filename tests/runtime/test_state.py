@@ -12,6 +12,7 @@ from torch import nn
 
 import camber
 from tests.reference import Net, Problem, assert_near, classification, flat, mlp
+from tests.versions import torchscript
 
 CALLS = {
     "product": lambda objective: camber.Hessian(objective) @ torch.ones(objective.layout.size),
@@ -177,11 +178,10 @@ def test_graphs_and_models_are_freed_without_the_collector():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
 def test_traced_model():
     problem = Problem(mlp(), nn.CrossEntropyLoss(), classification())
     objective = camber.Objective(
-        torch.jit.trace(problem.model, problem.batch[0]), problem.loss, problem.batch
+        torchscript().trace(problem.model, problem.batch[0]), problem.loss, problem.batch
     )
     assert_near(flat(camber.collect(objective, camber.DiagGGN())), problem.ggn.diagonal())
 
