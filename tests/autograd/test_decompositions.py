@@ -354,8 +354,9 @@ def test_a_fused_norm_under_a_gradient_penalty(norm, graph):
     if graph == "yours":
         found = camber.exact_hessian(problem.run()[0], problem.parameters)
     else:
+        scripted = torchscript().script(model)
         objective = camber.Objective(
-            torchscript().script(model),
+            scripted,
             None,
             problem.batch,
             forward=lambda *args: penalty(*args)[0],

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 
 import camber
 from tests.reference import Net, Problem, assert_near, by_products, classification, cut, flat, mlp
+from tests.versions import torchscript
 
 
 def assert_curvature(problem, tolerance=1e-8):
@@ -226,6 +227,7 @@ def test_rounding_does_not_make_a_confident_cross_entropy_concave():
 
 @pytest.mark.slow
 def test_batches_of_graphs_as_they_are():
+    torchscript()  # PyTorch Geometric does not import without it.
     from torch_geometric import data, nn as graph_nn
 
     def run(self, batch):

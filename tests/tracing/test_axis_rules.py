@@ -75,7 +75,8 @@ def false_claims(sample, count, axes):
     claims = {i: x for i, x in enumerate(map(trace.label, results)) if not isinstance(x, Mixed)}
     if trace.doubt or trace.has_batch_statistics or not claims:
         return None
-    false = 0
+    # Under an observer, PyTorch may choose another kernel, which rounds differently.
+    false, results = 0, run(copies(sample.tensors))
     for chosen in (0, count - 1):
         changed = copies(sample.tensors)
         for place, label in labels.items():

@@ -109,6 +109,9 @@ class _Summary:
         if op.name == "broadcast_in_dim":
             old, new = (list(self._share(i).values()) for i in (op.inputs[0], op.outputs[0]))
             return not given[0][1] or old == new
+        if op.name == "transpose":
+            moved = [a for a in op.params["permutation"] if a in self._share(op.inputs[0])]
+            return moved == sorted(moved)
         if op.name == "convert_element_type":
             return bool(len({self._graph.types[i].dtype for i in (op.inputs[0], *op.outputs)}) == 1)
         return op.name in _LAYOUT
