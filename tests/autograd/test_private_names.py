@@ -591,6 +591,7 @@ def test_each_private_name_has_a_test():
     assert not set(filter(is_private, found)) - TESTED - STANDARD_LIBRARY
 
 
+@pytest.mark.slow
 def test_each_saved_field_that_is_read_by_name_has_a_test():
     with torch.device("cpu"):
         tested = {name for _, _, fields in saved_fields() for name in fields}

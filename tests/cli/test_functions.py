@@ -38,6 +38,7 @@ def test_samples_takes_the_first(report):
         ]
 
 
+@pytest.mark.slow
 def test_the_device_changes_no_number(report, device):
     found = report("problem.py:build", "--device", device)
     assert numbers(found) == pytest.approx(numbers(report("problem.py:build")))

@@ -70,12 +70,14 @@ def test_gpt2_sharpness(run):
     assert min(results["kfac_traces"].values()) > 0
 
 
+@pytest.mark.slow
 def test_influence(run):
     results = run("influence")
     assert results["wrong labels found"] > 0.4  # By chance it would be 0.1.
     assert results["helpful"] > 0.5 > results["harmful"]
 
 
+@pytest.mark.slow
 def test_laplace(run):
     results = run("laplace")
     before, after = results["point estimate"], results["Laplace"]
@@ -83,6 +85,7 @@ def test_laplace(run):
     assert after["log loss"] < before["log loss"]
 
 
+@pytest.mark.slow
 def test_pruning(run):
     results = run("pruning")
     curvature, magnitude = results["curvature"], results["magnitude"]
@@ -91,6 +94,7 @@ def test_pruning(run):
     assert 0.15 < curvature[0.95] < curvature[0.8] < curvature[0.5]
 
 
+@pytest.mark.slow
 def test_edge_of_stability(run):
     ((rate, history),) = run("edge_of_stability").items()
     assert history["Sharpness"][0] < 0.75 * 2 / rate
@@ -109,6 +113,7 @@ def test_knowledge_graph(run):
     assert sum(share.sum() for share in results["shares"].values()) == pytest.approx(1, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_flax_spectrum(run):
     trained = run("flax_spectrum")["trained"]
     spectrum = np.linalg.eigvalsh(trained["hessian"].to_dense())

@@ -158,6 +158,7 @@ def test_peak_memory_does_not_grow_with_the_data(job, tmp_path, device):
 
 
 @given(st.integers(1, 14), st.booleans(), st.sampled_from([None, 2]))
+@pytest.mark.slow
 def test_top_is_the_extreme_of_the_scores(k, largest, micro_batch):
     torch.manual_seed(k)
     problem = Problem(mlp(), nn.CrossEntropyLoss(reduction="sum"), classification(11))

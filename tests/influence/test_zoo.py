@@ -65,6 +65,7 @@ def test_terms_sum_to_their_sample(name):
     "name",
     ["tied_table_and_positions", "norm_layers", "summed_squared_error", "loss_that_is_not_convex"],
 )
+@pytest.mark.slow
 def test_exact_solves(name):
     problem = zoo.make(name)
     train = problem.objective(1, 4)

@@ -123,6 +123,7 @@ def test_the_float32_variance_is_accurate_under_a_large_mean():
     close(variance, x.astype(np.float64).var(0), 1e-5)
 
 
+@pytest.mark.slow
 def test_bfloat16_is_summed_in_float32():
     x = jnp.asarray(np.random.default_rng(0).uniform(1, 2, (4000, 3)), jnp.bfloat16)
     objective = cj.Objective(scale, total, jnp.ones(3, jnp.bfloat16), np.split(np.array(x), 1000))

@@ -114,6 +114,7 @@ def test_it_is_weighted_as_one_batch(name, sizes):
 
 
 @given(cuts=st.sets(st.integers(1, 7), max_size=3), micro_batch=st.sampled_from([None, 1, 3]))
+@pytest.mark.slow
 def test_sample_gradients_do_not_depend_on_the_batching(cuts, micro_batch):
     model, batch = Heads(plain), data()
     sizes = torch.tensor([0, *sorted(cuts), 8]).diff().tolist()

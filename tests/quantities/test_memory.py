@@ -88,6 +88,7 @@ def test_kept_graphs_make_room_for_a_basis_and_come_back():
 
 
 @given(st.integers(400, 6000), st.integers(1, 6))
+@pytest.mark.slow
 def test_the_gram_matrix_is_the_same_however_many_samples_are_held(memory, first):
     problem = Problem(mlp(), nn.CrossEntropyLoss(), classification())
     gram = camber.collect(problem.objective(first, 7 - first, memory=memory), camber.SampleGram())

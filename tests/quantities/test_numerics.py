@@ -21,6 +21,7 @@ def test_variance_where_the_mean_dwarfs_the_spread(shape, micro_batch):
     assert_near(variance, exact.sample_gradients.var(0, correction=0)[:6], 1e-2)
 
 
+@pytest.mark.slow
 def test_bfloat16_over_a_thousand_batches():
     model, (x, y) = mlp().bfloat16(), classification(2)
     data = [(x.bfloat16(), y)] * 1000

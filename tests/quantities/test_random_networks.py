@@ -60,6 +60,7 @@ LAYERS = [
     dtype=st.sampled_from([torch.float32, torch.float64]),
     seed=st.integers(0, 1000),
 )
+@pytest.mark.slow
 def test_quantities_equal_a_per_sample_loop(layers, sizes, reduction, regression, dtype, seed):
     torch.manual_seed(seed)
     count, head = sum(sizes), nn.Linear(WIDTH * LENGTH, 3)
@@ -143,6 +144,7 @@ COUPLINGS = [
     ratio=st.sampled_from([1e-6, 1, 1e6]),
     seed=st.integers(0, 1000),
 )
+@pytest.mark.slow
 def test_a_model_that_writes_and_later_couples_its_samples(layers, coupling, strength, ratio, seed):
     def terms(output, target):
         squares = (output[:, 3] - target).square()

@@ -327,6 +327,7 @@ def test_a_large_vocabulary_fits_in_three_times_its_logits(job, device):
 
 
 @pytest.mark.parametrize("job", JOBS)
+@pytest.mark.slow
 def test_nothing_waits_for_the_garbage_collector(job):
     model = Stack(["plain", "custom"], reentrant=False).float()
     objective = camber.Objective(model, LOSS, (torch.randn(4, 5), torch.arange(4) % 3))

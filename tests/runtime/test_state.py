@@ -145,6 +145,7 @@ def test_gradient_hooks_do_not_enter_and_stay():
     assert not problem.gradient()[:20].any()
 
 
+@pytest.mark.slow
 def test_compiled_model():
     problem = Problem(mlp(), nn.CrossEntropyLoss(), classification())
     objective = camber.Objective(torch.compile(problem.model), problem.loss, problem.batch)
