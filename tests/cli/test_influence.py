@@ -157,7 +157,7 @@ def test_a_mistake_is_one_line(influence, capsys, arguments, message):
 
 
 DRIVER = """
-import json, sys
+import json, os, sys
 import torch.distributed as dist
 from camber.cli import main
 
@@ -165,6 +165,9 @@ dist.init_process_group("gloo")
 for index, arguments in enumerate(json.loads(sys.argv[1])):
     assert not main(["influence", "--out", f"out{index}", *arguments])
 dist.destroy_process_group()
+# Gloo's threads can abort a process while Python shuts down, so that is skipped.
+sys.stdout.flush()
+os._exit(0)
 """
 
 

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 # One launch runs several commands, as starting the processes takes longer than the reports.
 DRIVER = """
-import json, sys, time
+import json, os, sys
 import torch.distributed as dist
 from camber.cli import main
 
@@ -20,7 +20,9 @@ rank = dist.get_rank()
 for index, arguments in enumerate(json.loads(sys.argv[1])):
     main(["report", "--effort", "low", "--out", f"out{index}-rank{rank}", *arguments])
 dist.destroy_process_group()
-time.sleep(0.5)  # As the command does for a group of its own.
+# Gloo's threads can abort a process while Python shuts down, so that is skipped.
+sys.stdout.flush()
+os._exit(0)
 """
 
 

@@ -2,8 +2,8 @@
 
 import copy
 import faulthandler
+import os
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -295,4 +295,6 @@ if __name__ == "__main__":
         globals()[check](Path(meeting).parent)
         print(check, "holds", flush=True)
     dist.destroy_process_group()
-    time.sleep(0.5)  # For gloo's threads: see `_process_group` in camber.cli.commands.
+    # Gloo's threads can abort a process while Python shuts down, so that is skipped.
+    sys.stdout.flush()
+    os._exit(0)

@@ -154,3 +154,6 @@ if __name__ == "__main__":
         os._exit(0)
     with pytest.raises(camber.CamberError, match="Another rank did not answer"):
         camber.collect(objectives(zoo.make("summed_squared_error"), (4, 1))[0], camber.Loss())
+    # Gloo's threads can abort a process while Python shuts down, so that is skipped.
+    sys.stdout.flush()
+    os._exit(0)
