@@ -84,6 +84,7 @@ def compare(problem, reference):
 
 
 @pytest.mark.parametrize("fused", LAYERS)
+@pytest.mark.slow
 def test_fast_rules(fused):
     problem, reference = problems(fused)
     compare(problem, reference)
@@ -93,6 +94,7 @@ def test_fast_rules(fused):
 
 
 @pytest.mark.parametrize("fused", LAYERS)
+@pytest.mark.slow
 def test_an_input_that_all_samples_share(fused):
     compare(*problems(fused, lambda self, x: self.prompt))
 

@@ -178,6 +178,7 @@ def test_copies_are_extended_on_their_own(duplicate):
 
 
 @pytest.mark.parametrize("extension", [None, ext.BatchGrad, ext.KFRA, ext.DiagHessian, ext.PCHMP])
+@pytest.mark.slow
 def test_no_graph_outlives_its_use(extension):
     model, loss, x = extend(mlp()), extend(nn.CrossEntropyLoss()), X.clone()
     memory, weight = weakref.ref(x.untyped_storage()), weakref.ref(model[0].weight)

@@ -171,6 +171,7 @@ def test_hooks_that_are_assigned(problem, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["root", "penalised sum", "maximum", "one entry"])
+@pytest.mark.slow
 def test_any_criterion_is_averaged_over_the_batches(problem, name):
     model, _, _, loader = problem
     criterion = {

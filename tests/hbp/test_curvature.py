@@ -21,6 +21,7 @@ def classifier(model, x, **options):
 
 @pytest.mark.parametrize("memory", [None, pytest.param(4000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("residual", ["exact", "zero", "clip"])
+@pytest.mark.slow
 def test_exact_blocks_do_not_depend_on_the_batches(residual, memory):
     (model, x), (y, loss) = ref.mlp(), ref.cross_entropy()
     objective = Objective(model, F.cross_entropy, [(x[:3], y[:3]), (x[3:], y[3:])], memory=memory)
@@ -31,6 +32,7 @@ def test_exact_blocks_do_not_depend_on_the_batches(residual, memory):
 
 @pytest.mark.parametrize("build", [ref.mlp, ref.cnn])
 @pytest.mark.parametrize("average", [None, "outer", "mean"])
+@pytest.mark.slow
 def test_sub_blocks_follow_the_recursion(build, average):
     (model, x), (_, loss) = build(), ref.cross_entropy()
     options = {"average_input": average, "average_params": average}
@@ -47,6 +49,7 @@ class Logarithm(nn.Module):
 
 
 @pytest.mark.parametrize("residual", ["exact", "zero", "abs"])
+@pytest.mark.slow
 def test_a_last_link_belongs_to_the_loss(residual):
     (model, x), (y, _) = ref.mlp(), ref.cross_entropy()
     hot = F.one_hot(y).double()
@@ -80,6 +83,7 @@ def likelihood_by_hand(output, target):
         ([Logarithm()], likelihood_by_hand),
     ],
 )
+@pytest.mark.slow
 def test_a_links_second_derivative_counts_once(tail, loss):
     (body, x), (y, _) = ref.mlp(), ref.cross_entropy()
     model, hot = nn.Sequential(*body, *tail), F.one_hot(y).double()

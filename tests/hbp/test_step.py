@@ -102,6 +102,7 @@ def test_a_loss_keeps_its_hessian(loss, residual):
 @pytest.mark.parametrize("build", [ref.mlp, ref.cnn])
 @pytest.mark.parametrize("residual", RESIDUALS)
 @pytest.mark.parametrize("averages", [(None, None), ("outer", "mean"), ("mean", "outer")])
+@pytest.mark.slow
 def test_sequences_follow_the_recursion(build, residual, averages):
     (model, x), (target, loss) = build(), ref.cross_entropy()
     matrix, blocks, _ = ref.recursion(model, x, loss, residual, *averages)

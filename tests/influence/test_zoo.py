@@ -16,6 +16,7 @@ from tests.reference import assert_near, flat
 
 
 @pytest.mark.parametrize("name", zoo.PROBLEMS)
+@pytest.mark.slow
 def test_scores_equal_the_dense_formula(name, tmp_path):
     problem = zoo.make(name)
     train, queries = problem.objective(1, 4), problem.objective(3, 2)

@@ -55,6 +55,7 @@ def test_the_quantities_and_the_factors_agree(name):
 
 
 @pytest.mark.parametrize("kind", ["Hessian", "GGN", "EmpiricalFisher"])
+@pytest.mark.slow
 def test_the_operators_agree(kind):
     in_torch, in_jax = twins("transformer" if kind == "EmpiricalFisher" else "cnn")
     same_products(getattr(camber, kind)(in_torch), getattr(cj, kind)(in_jax))

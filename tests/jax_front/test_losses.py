@@ -40,6 +40,7 @@ SOFTMAX_LOSSES = {
 
 
 @pytest.mark.parametrize("loss", SOFTMAX_LOSSES.values(), ids=SOFTMAX_LOSSES)
+@pytest.mark.slow
 def test_the_hessian_of_a_confident_softmax(loss):
     for z in np.float32([[20, 0, -9], [60, 1, 0], [0, 40, 1], [2, 2, 2]]):
         gradient, hessian = softmax_derivatives(z)
@@ -67,6 +68,7 @@ SIGMOID_LOSSES = {
 
 
 @pytest.mark.parametrize("loss", SIGMOID_LOSSES.values(), ids=SIGMOID_LOSSES)
+@pytest.mark.slow
 def test_the_hessian_of_a_confident_sigmoid(loss):
     z = np.float32([-60, -20, 0, 17, 60])
     objective = cj.Objective(logits, lambda o, _: loss(o, 1.0).sum(1), z, ONE)

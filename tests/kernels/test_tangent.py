@@ -23,6 +23,7 @@ def jacobian_of(model, x):
 
 
 @pytest.mark.parametrize("name", zoo.PROBLEMS)
+@pytest.mark.slow
 def test_zoo(name):
     problem = zoo.make(name)
     objective, linked = problem.objective(2, 3), problem.objective().model

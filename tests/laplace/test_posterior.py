@@ -19,6 +19,7 @@ sequence_first_inside_the_loss""".split()
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_zoo(name):
     problem = zoo.make(name)
     objective, (output, target) = problem.objective(2, 3), problem.run()

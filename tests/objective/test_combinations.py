@@ -104,6 +104,7 @@ def assert_like_one_batch(model, batch, objective):
 
 @pytest.mark.parametrize("sizes", [(8,), (4, 4), (3, 5)], ids=str)
 @pytest.mark.parametrize("name", COMBINATIONS)
+@pytest.mark.slow
 def test_it_is_weighted_as_one_batch(name, sizes):
     model, batch = Heads(COMBINATIONS[name]), data()
     objective = camber.Objective(model, data=cut(batch, *sizes))

@@ -59,6 +59,7 @@ def test_backpacks_draws_go_back_together():
 
 
 @pytest.mark.parametrize("name", sorted(set(zoo.PROBLEMS) - {"loss_that_is_not_convex"})[::3])
+@pytest.mark.slow
 def test_cotangents_give_together_what_they_give_one_by_one(name):
     def results():
         *by_name, kfac, ekfac = camber.collect(

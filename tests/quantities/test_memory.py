@@ -53,6 +53,7 @@ JOBS = {
 @pytest.mark.parametrize(
     "build", [short_sequences, wide_kernels, normalised_weight, without_a_rule, most_logits_dropped]
 )
+@pytest.mark.slow
 def test_the_peak_stays_within_a_budget_that_the_per_sample_gradients_exceed(build, job, device):
     def run(memory):
         return JOBS[job](camber.Objective(model, nn.CrossEntropyLoss(), batch, memory=memory))

@@ -91,6 +91,7 @@ def test_a_gradient_that_is_not_finite_is_an_error():
 
 
 @pytest.mark.parametrize("flatten", ["view", "strides"])
+@pytest.mark.slow
 def test_large_images_run_in_any_layout(flatten):
     def run(self, x):
         hidden = self.body(x)

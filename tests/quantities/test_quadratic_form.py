@@ -53,6 +53,7 @@ def dense_form(problem, curvature, damping):
 
 
 @pytest.mark.parametrize("name", [n for n in zoo.PROBLEMS if n != "loss_that_is_not_convex"])
+@pytest.mark.slow
 def test_zoo(name):
     problem = zoo.make(name)
     objective = problem.objective(2, 3)

@@ -11,6 +11,7 @@ every_problem = pytest.mark.parametrize("name", zoo.PROBLEMS)
 
 
 @every_problem
+@pytest.mark.slow
 def test_products(name):
     problem = zoo.make(name)
     objective, gradients = problem.objective(1, 4), problem.sample_gradients
@@ -78,6 +79,7 @@ def test_diagonals(name):
 
 
 @pytest.mark.parametrize("name", sorted(set(zoo.PROBLEMS) - {"loss_that_is_not_convex"}))
+@pytest.mark.slow
 def test_square_root_and_kronecker_blocks(name):
     problem = zoo.make(name)
     objective = problem.objective(1, 4)

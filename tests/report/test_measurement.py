@@ -120,6 +120,7 @@ def test_coupled_samples_are_shown_with_the_reason():
 @pytest.mark.parametrize(
     ("reduction", "missing"), [("none", {"curvature"}), ("mean", {"curvature", "per_sample"})]
 )
+@pytest.mark.slow
 def test_without_a_loss_function_the_rest_is_still_measured(reduction, missing):
     model, x, y = classifier()
 

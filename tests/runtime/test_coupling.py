@@ -41,6 +41,7 @@ COUPLED = {
 
 
 @pytest.mark.parametrize("name", COUPLED)
+@pytest.mark.slow
 def test_never_cut_and_refused_per_sample(name):
     problem = Problem(*COUPLED[name](), classification(64))
     objective = problem.objective(micro_batch=16)

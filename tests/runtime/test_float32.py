@@ -54,6 +54,7 @@ def results(model, batch, vector):
 
 
 @every_way
+@pytest.mark.slow
 def test_results_have_the_accuracy_of_float32(way):
     layers = nn.Conv2d(16, 32, 3), nn.Tanh(), nn.Conv2d(32, 32, 3), nn.Tanh(), nn.Flatten()
     model = nn.Sequential(*layers, nn.Linear(128, 8))
